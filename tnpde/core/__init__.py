@@ -1,0 +1,1 @@
+"""Tensors, spaces, functions and kernels. Nothing here knows a PDE."""

@@ -1,0 +1,1 @@
+"""Functions in separated form, and the fields that users write."""

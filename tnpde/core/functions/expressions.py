@@ -1,0 +1,124 @@
+"""Evaluating SymPy expressions on arrays, and finding where they hide sharp features."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache, lru_cache, reduce
+from typing import Any
+
+import numpy as np
+import sympy as sp
+from sympy.core.function import AppliedUndef
+from sympy.core.relational import Relational
+from sympy.logic.boolalg import BooleanAtom
+
+_FOLDS = {
+    sp.Add: np.add,
+    sp.Mul: np.multiply,
+    sp.Max: np.maximum,
+    sp.Min: np.minimum,
+    sp.And: np.logical_and,
+    sp.Or: np.logical_or,
+}
+_KINKS = (sp.Abs, sp.sign, sp.Heaviside, sp.log)
+
+
+@lru_cache(maxsize=4096)
+def number(expr: sp.Basic) -> float:
+    """The value of a constant; NaN if it is not real."""
+    value = complex(expr) if expr.is_finite else complex("nan")
+    return value.real if value.imag == 0 else float("nan")
+
+
+@cache
+def _numeric(function: Any, arity: int) -> Callable[..., np.ndarray]:
+    """SymPy's own translation of one function to NumPy and SciPy."""
+    arguments = [sp.Dummy(real=True) for _ in range(arity)]
+    return sp.lambdify(arguments, function(*arguments), modules=["scipy", "numpy"])
+
+
+def evaluate(expr: sp.Basic, columns: Mapping[sp.Symbol, np.ndarray]) -> Any:
+    """The values of an expression, by a walk of its tree. A constant gives a scalar.
+
+    ``lambdify`` on the whole takes longer than a solve, and overflows the stack on long sums.
+    """
+    known: dict[sp.Basic, Any] = {}
+
+    def walk(node: sp.Basic) -> Any:
+        if node.is_Symbol:
+            return columns[node]
+        if isinstance(node, BooleanAtom):
+            return bool(node)
+        if node.is_Atom:
+            return np.float64(node if node.is_infinite and node.is_extended_real else number(node))
+        if node in known:
+            return known[node]
+        if node.func in _FOLDS:
+            return reduce(_FOLDS[node.func], map(walk, node.args))
+        if isinstance(node, sp.Piecewise):
+            branches = [walk(pair.expr) for pair in node.args]
+            value = np.select([walk(pair.cond) for pair in node.args], branches, np.nan)
+        elif node.is_Pow:
+            value = walk(node.base) ** walk(node.exp)
+        else:
+            value = _apply(node, [walk(argument) for argument in node.args])
+        if np.size(value) * len(known) < 2**22:
+            known[node] = value
+        return value
+
+    with np.errstate(all="ignore"):
+        return walk(expr)
+
+
+def _apply(node: sp.Basic, arguments: list[Any]) -> Any:
+    try:
+        if isinstance(node, AppliedUndef | sp.DiracDelta) or isinstance(node, sp.Tuple):
+            raise TypeError
+        value = _numeric(node.func, len(arguments))(*arguments)
+    except (TypeError, NameError, ValueError, RuntimeError):
+        raise ValueError(
+            f"{node} cannot be evaluated at points. Rewrite it, or pass a callable."
+        ) from None
+    return np.where(np.imag(value) == 0, np.real(value), np.nan) if np.iscomplexobj(value) else value
+
+
+def critical(expr: sp.Basic) -> Iterator[tuple[sp.Expr, bool]]:
+    """The arguments near whose zeros the expression may change quickly, and whether it may be
+    singular at them. Sines and polynomials have none: they cannot hide between samples."""
+    seen, stack = set(), [expr]
+    while stack:
+        node = stack.pop()
+        if node.is_Atom or node in seen:
+            continue
+        seen.add(node)
+        stack.extend(node.args)
+        if isinstance(node, Relational):
+            yield node.lhs - node.rhs, True
+        elif isinstance(node, sp.Max | sp.Min):
+            yield from ((a - b, True) for k, a in enumerate(node.args) for b in node.args[:k])
+        elif node.is_Pow and not node.exp.is_number:
+            yield node.exp, False
+        elif node.is_Pow and not (number(node.exp).is_integer() and number(node.exp) > 0):
+            yield node.base, True
+        elif isinstance(node, sp.Function) and not isinstance(node, sp.sin | sp.cos | sp.Piecewise):
+            yield from ((a, isinstance(node, _KINKS)) for a in node.args if not a.is_number)
+
+
+def landmarks(
+    argument: Callable[[np.ndarray], np.ndarray], singular: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """The points of [0, 1] where a critical argument of one variable is smallest, if it varies
+    too quickly there for samples to follow; and those among them that are corners."""
+    grid = np.linspace(0, 1, 257)
+    values = np.nan_to_num(argument(grid), nan=1e300, posinf=1e300, neginf=-1e300)
+    size = np.r_[np.inf, abs(values), np.inf]
+    steps = np.r_[0, abs(np.diff(values)), 0]
+    quick = np.maximum(steps[1:], steps[:-1]) > (size[1:-1] if singular else 1) / 4
+    lowest = (size[1:-1] <= size[2:]) & (size[1:-1] < size[:-2])
+    points = grid[lowest & quick]
+    if not len(points):
+        return points, points
+    for radius in 8.0 ** -np.arange(16) / 256:
+        near = np.clip(points[:, None] + radius * np.linspace(-1, 1, 17), 0, 1)
+        least = np.nan_to_num(abs(argument(near.ravel())), nan=1e300).reshape(near.shape)
+        points = near[np.arange(len(near)), least.argmin(1)]
+    points = points.round(15)
+    return points, points[singular & (least.min(1) <= 1e-12 * np.median(abs(values)))]

@@ -1,0 +1,213 @@
+"""Fields: the numbers, expressions, callables and functions that users write."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import sympy as sp
+import torch
+from torch import Tensor
+
+from tnpde.core.functions import expressions
+from tnpde.core.functions.cross import Request, cross
+from tnpde.core.functions.function import Function
+from tnpde.core.functions.separated import Separated
+from tnpde.core.functions.separation import Separator
+from tnpde.core.limits import AccuracyError
+from tnpde.core.spaces.box import Box
+
+
+class Field(ABC):
+    """A real function of some ``axes`` of a box. ``name`` is what messages call it."""
+
+    box: Box
+    name: str
+    axes: tuple[int, ...]
+    key: Hashable  # equal for fields that are the same function
+    _kept: tuple[float, Separated] | None = None
+
+    @abstractmethod
+    def sample(self, unit: np.ndarray, check: bool = True) -> np.ndarray:
+        """Values at points ``(N, len(axes))`` of the unit box. Unless ``check`` is off, one that
+        is not finite is an error."""
+
+    @abstractmethod
+    def on_face(self, axis: int, side: int) -> Field:
+        """The field with ``x[axis]`` held at its low (0) or high (1) end."""
+
+    @abstractmethod
+    def _separate(self, request: Request) -> Separated: ...
+
+    @property
+    def is_zero(self) -> bool:
+        """Whether the field is known to vanish without sampling it."""
+        return False
+
+    def separated(self, request: Request) -> Separated:
+        """The field in separated form, on the CPU. It carries its error, which the caller must
+        judge. The most accurate one so far is kept."""
+        if self._kept is None or min(self._kept[0], self._kept[1].error) > request.tol:
+            result = self._separate(request)
+            if request.deadline.passed:
+                return result
+            self._kept = request.tol, result
+        return self._kept[1]
+
+    def at(self, unit: Tensor) -> Tensor:
+        """Values at points ``(N, d)`` of the unit box, with their dtype and device."""
+        columns = unit.detach().cpu().double().numpy()[:, list(self.axes)]
+        return torch.from_numpy(np.array(self.sample(columns))).to(unit)
+
+    def _checked(self, values: np.ndarray, axes: tuple[int, ...], points: np.ndarray) -> np.ndarray:
+        if not np.isfinite(values).all():
+            row = int(np.argmin(np.isfinite(values)))
+            where = ", ".join(f"x{a}={x:.6g}" for a, x in zip(axes[:6], points[row], strict=False))
+            place = f" at {where}{', ...' if len(axes) > 6 else ''}" if axes else ""
+            what = "NaN" if np.isnan(values[row]) else values[row]
+            raise ValueError(f"{self.name} is {what}{place}; it must be real and finite.")
+        return values
+
+
+class Expression(Field):
+    """A number, or a SymPy expression in the box's symbols."""
+
+    def __init__(self, expr: sp.Expr, box: Box, name: str) -> None:
+        self.expr, self.box, self.name, self.key = expr, box, name, expr
+        symbols = expr.free_symbols
+        self.stray = sorted(str(symbol) for symbol in symbols if symbol not in box.axis_of)
+        self.axes = tuple(sorted(box.axis_of[s] for s in symbols if s in box.axis_of))
+        if not symbols and not (expr.is_extended_real and expr.is_finite):
+            self.sample(np.empty((1, 0)))
+
+    @property
+    def is_zero(self) -> bool:
+        return bool(self.expr.is_Number and self.expr.is_zero)
+
+    def sample(self, unit: np.ndarray, check: bool = True) -> np.ndarray:
+        return self._sample(self.expr, self.axes, unit, check)
+
+    def _sample(
+        self, expr: sp.Basic, axes: tuple[int, ...], unit: np.ndarray, check: bool = True
+    ) -> np.ndarray:
+        self.check_symbols()
+        points = self.box.from_unit(unit, axes)
+        columns = {self.box.x[axis]: column for axis, column in zip(axes, points.T, strict=True)}
+        values = np.asarray(expressions.evaluate(expr, columns), dtype=np.float64)
+        values = np.broadcast_to(values, len(unit))
+        return self._checked(values, axes, points) if check else values
+
+    def check_symbols(self) -> None:
+        if self.stray:
+            raise ValueError(
+                f"{self.name} has the stray symbol {', '.join(self.stray[:5])}, which is not an "
+                f"axis of {self.box}. Take symbols from box.x; an equal name is not enough."
+            )
+
+    def on_face(self, axis: int, side: int) -> Field:
+        end = self.box.intervals[axis][side]
+        value = sp.Integer(end) if end.is_integer() else sp.Float(end)
+        return Expression(self.expr.xreplace({self.box.x[axis]: value}), self.box, self.name)
+
+    def _separate(self, request: Request) -> Separated:
+        self.check_symbols()
+        return Separator(self.box, self._sample, request)(self.expr)
+
+
+class BlackBox(Field):
+    """A callable from points ``(N, d)`` to values ``(N,)``, with some coordinates held."""
+
+    def __init__(
+        self, function: Callable[..., Any], box: Box, name: str, held: dict[int, int] | None = None
+    ) -> None:
+        self.function, self.box, self.name, self.held = function, box, name, held or {}
+        self.axes = tuple(axis for axis in range(box.dim) if axis not in self.held)
+        self.key = (id(function), *self.held.items())
+        self.noise = 0.0  # the rounding error of the dtype that the callable returns
+
+    def sample(self, unit: np.ndarray, check: bool = True) -> np.ndarray:
+        for axis in sorted(self.held):
+            unit = np.insert(unit, axis, self.held[axis], axis=1)
+        everywhere = tuple(range(self.box.dim))
+        points = np.ascontiguousarray(self.box.from_unit(unit, everywhere))
+        with np.errstate(all="ignore"):
+            result = self.function(torch.from_numpy(points))
+        values = np.asarray(result.detach().cpu() if isinstance(result, Tensor) else result)
+        if values.dtype.kind not in "fiub":
+            raise TypeError(f"{self.name} must return real numbers, not {values.dtype} values.")
+        if values.shape not in ((), (len(unit),), (len(unit), 1)):
+            raise ValueError(
+                f"{self.name} must return one value for each of its {len(unit)} points, but "
+                f"returned shape {values.shape}."
+            )
+        if values.dtype.kind == "f":
+            self.noise = float(np.finfo(values.dtype).eps)
+        values = np.broadcast_to(values.astype(np.float64).ravel(), len(unit))
+        return self._checked(values, everywhere, points) if check else values
+
+    def on_face(self, axis: int, side: int) -> Field:
+        return BlackBox(self.function, self.box, self.name, {**self.held, axis: side})
+
+    def _separate(self, request: Request) -> Separated:
+        first = self.sample(np.full((3, len(self.axes)), 0.381966))
+        if not self.axes:
+            return Separated.constant(first[0])
+        return cross(self.sample, self.axes, replace(request, tol=max(request.tol, self.noise)))
+
+
+class Stored(Field):
+    """A function that is in separated form already. It is taken to be exact."""
+
+    def __init__(self, function: Separated, box: Box, name: str) -> None:
+        self.function, self.box, self.name = replace(function.to("cpu"), error=0.0), box, name
+        self.axes, self.key = function.axes, id(self)
+
+    def sample(self, unit: np.ndarray, check: bool = True) -> np.ndarray:
+        return self.function(torch.from_numpy(np.array(unit))).numpy()
+
+    def on_face(self, axis: int, side: int) -> Field:
+        return Stored(self.function.fixed(axis, side), self.box, self.name)
+
+    def _separate(self, request: Request) -> Separated:
+        return self.function
+
+
+def as_field(value: Any, box: Box, name: str) -> Field:
+    """The field that a user means by ``value``. Text is never evaluated."""
+    if isinstance(value, Field | Function):
+        if value.box != box:
+            raise ValueError(f"{name} lives on {value.box}, but the domain is {box}.")
+        return value if isinstance(value, Field) else Stored(value.compact().trimmed(), box, name)
+    if isinstance(value, Tensor | np.ndarray) and value.ndim == 0:
+        value = value.item()
+    if isinstance(value, numbers.Real) and not isinstance(value, sp.Basic):
+        if not math.isfinite(value):
+            raise ValueError(f"{name} is {'NaN' if value != value else value}; it must be finite.")
+        value = sp.Integer(int(value)) if value == int(value) else sp.Float(float(value))
+    if isinstance(value, sp.Poly):
+        value = value.as_expr()
+    if isinstance(value, sp.Expr) and not value.is_Matrix:
+        unevaluated = value.has(sp.Derivative, sp.Sum, sp.Product, sp.Integral, sp.Subs)
+        return Expression(value.doit() if unevaluated else value, box, name)
+    if callable(value):
+        return BlackBox(value, box, name)
+    raise TypeError(
+        f"{name} must be a real number, a SymPy expression in box.x, a callable or a Function, "
+        f"not {type(value).__name__} {value!r:.60}."
+    )
+
+
+def separated_source(source: Field, request: Request) -> Separated:
+    """A source in separated form. One that only samples to zero is not taken for zero."""
+    result = source.separated(request)
+    if result.is_zero and isinstance(source, BlackBox):
+        raise AccuracyError(
+            f"{source.name} was zero at every sample, so it may hide a narrow peak. Write it as "
+            f"a SymPy expression, or pass the number 0 if it is zero."
+        )
+    return result

@@ -1,0 +1,244 @@
+"""Functions of some axes as trains over piecewise Legendre bases, and their algebra.
+
+Everything here is on the unit box. The bases are orthonormal, so the norm of a train is the L2
+norm of its function.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tnpde.core.limits import MAX_BYTES, AccuracyError
+from tnpde.core.spaces import legendre, partition
+from tnpde.core.spaces.partition import CONSTANT, Partition
+from tnpde.core.spaces.resolve import Resolved
+from tnpde.core.tensors.operators import Strand, weave
+from tnpde.core.tensors.plans import shared
+from tnpde.core.tensors.rounding import LOSSLESS, log_norm, profiles, rounded
+from tnpde.core.tensors.sweeps import evaluate
+from tnpde.core.tensors.train import Train, on_mode
+
+
+@dataclass(frozen=True, eq=False)
+class Separated:
+    """A function that depends only on ``axes``, in rising order, with its relative ``error``.
+
+    Leaving out the other axes is what lets a sum of a thousand one-axis terms cost O(d).
+    """
+
+    axes: tuple[int, ...]
+    partitions: tuple[Partition, ...]
+    train: Train
+    error: float = 0.0
+
+    @classmethod
+    def constant(cls, value: float = 1.0, log: float = 0.0) -> Separated:
+        one = Train.of([torch.from_numpy(np.ones((1, 1, 1)))])
+        return cls((0,), (CONSTANT,), one.scaled(value, log))
+
+    @classmethod
+    def of(cls, axis: int, resolved: Resolved) -> Separated:
+        train = Train.of([resolved.coefficients[None]], resolved.log_scale).balanced()
+        return cls((axis,), (resolved.partition,), train, resolved.error)
+
+    @cached_property
+    def log_norm(self) -> float:
+        return log_norm(self.train)
+
+    @property
+    def is_zero(self) -> bool:
+        return self.log_norm == -math.inf
+
+    @property
+    def is_constant(self) -> bool:
+        return all(part.size == 1 for part in self.partitions)
+
+    @cached_property
+    def single(self) -> Separated:
+        """The same function as one train."""
+        return self if self.train.terms == 1 else self.rounded()
+
+    def rounded(self, tol: float = LOSSLESS) -> Separated:
+        return replace(self, train=rounded(self.train, tol))
+
+    def scaled(self, factor: float = 1.0, log: float = 0.0) -> Separated:
+        return replace(self, train=self.train.scaled(factor, log))
+
+    def to(self, device: torch.device | str) -> Separated:
+        return replace(self, train=self.train.to(device))
+
+    def __call__(self, unit: Tensor) -> Tensor:
+        """Values at points ``(N, len(axes))``."""
+        return evaluate(
+            self.train, unit, lambda k, x: legendre.evaluate(self.partitions[k], x[:, k])
+        )
+
+    def over(self, axes: Sequence[int]) -> Separated:
+        """The same function with a site for each of ``axes``, which include its own."""
+        if tuple(axes) == self.axes:
+            return self
+        own = dict(zip(self.axes, zip(self.partitions, self.train.cores, strict=True), strict=True))
+        if self.is_constant:
+            own = {axes[0]: (CONSTANT, self.integrated(self.axes).train.cores[0])}
+        weights = (self.integrated(self.axes) if self.is_constant else self).train.log_weights
+        passes: dict[int, tuple[Partition, Tensor]] = {}
+        sites, rank = [], 1
+        for axis in axes:
+            if axis not in own and rank not in passes:
+                eye = torch.diag(weights.new_ones(rank))
+                passes[rank] = CONSTANT, eye[None, :, None].expand(len(weights), -1, -1, -1)
+            sites.append(own.get(axis) or passes[rank])
+            rank = sites[-1][1].shape[3]
+        parts, cores = zip(*sites, strict=True)
+        return Separated(tuple(axes), parts, Train(cores, weights), self.error)
+
+    def projected(self, partitions: Sequence[Partition]) -> Separated:
+        """The L2 projection onto other partitions."""
+        like = self.train.log_weights
+        matrices = shared(lambda a, b: legendre.transfer(a, b, like), self.partitions, partitions)
+        return replace(self, partitions=tuple(partitions), train=self.train.mapped(matrices))
+
+    def _reduced(self, rows: Mapping[int, Tensor]) -> Separated:
+        """Apply a functional ``(1, n)`` to some axes, and drop them."""
+        train = self.train.mapped([rows.get(axis) for axis in self.axes])
+        kept = [k for k, axis in enumerate(self.axes) if axis not in rows]
+        train = train.summed(set(range(len(self.axes))) - set(kept or [0]))
+        axes, parts = [self.axes[k] for k in kept], [self.partitions[k] for k in kept]
+        return Separated(tuple(axes) or (0,), tuple(parts) or (CONSTANT,), train, self.error)
+
+    def integrated(self, axes: Sequence[int]) -> Separated:
+        """The mean over some axes."""
+        like, chosen = self.train.log_weights, set(axes)
+        means = shared(lambda part: legendre.mean(part).to(like), self.partitions)
+        return self._reduced({a: m for a, m in zip(self.axes, means, strict=True) if a in chosen})
+
+    def mean(self) -> float:
+        return float(self.integrated(self.axes).train.dense())
+
+    def fixed(self, axis: int, value: float) -> Separated:
+        """The restriction to ``x[axis] = value``."""
+        if axis not in self.axes:
+            return self
+        part = self.partitions[self.axes.index(axis)]
+        return self._reduced({axis: legendre.evaluate(part, self.train.log_weights.new([value]))})
+
+    def derivative(self, axis: int) -> Separated:
+        """The derivative along one axis, element by element."""
+        if axis not in self.axes:
+            return self.scaled(0.0)
+        part = self.partitions[self.axes.index(axis)]
+        matrix = legendre.projection(part, part, order=1).to(self.train.log_weights)
+        train = self.train.mapped([matrix if a == axis else None for a in self.axes])
+        return replace(self, train=train.balanced(), error=self.error * max(part.degrees) ** 2)
+
+    def trimmed(self, tol: float = LOSSLESS) -> Separated:
+        """Without the degrees, and the axes, that carry nothing."""
+
+        def needed(part: Partition, columns: Tensor) -> Partition:
+            large = (columns.norm(dim=1) > tol / 4).cpu().numpy()
+            blocks = np.split(large, part.offsets[1:-1])
+            degrees = (int(np.flatnonzero(block).max(initial=0)) for block in blocks)
+            return replace(part, degrees=tuple(degrees))
+
+        result = self.projected(shared(needed, self.partitions, profiles(self.train)))
+        flat = [a for a, part in zip(self.axes, result.partitions, strict=True) if part.size == 1]
+        return result.integrated(flat) if flat else result
+
+
+ZERO = Separated.constant(0.0)
+
+
+def aligned(parts: Sequence[Separated]) -> list[Separated]:
+    """The parts on the same axes and partitions."""
+    axes = sorted({axis for part in parts for axis in part.axes})
+    parts = [part.over(axes) for part in parts]
+    common = shared(partition.union, *(part.partitions for part in parts))
+    return [part.projected(common) for part in parts]
+
+
+def add(parts: Sequence[Separated]) -> Separated:
+    """The rounded sum. It stays a sum of products where that is the smaller form."""
+    parts = [part for part in parts if not part.is_zero] or [parts[0]]
+    if len(parts) == 1:
+        return parts[0]
+    top = max(part.log_norm for part in parts)
+    sizes = [math.exp(part.log_norm - top) for part in parts]
+    total = _woven([part.single for part in parts], top).rounded()
+    size = math.exp(total.log_norm - top)
+    if size <= LOSSLESS * sum(sizes):
+        return total.scaled(0.0).trimmed()
+    error = sum(s * (part.error + 1e-16) for s, part in zip(sizes, parts, strict=True)) / size
+    terms, rank = sum(part.train.terms for part in parts), max(total.train.ranks)
+    if all(max(part.train.ranks) == 1 for part in parts) and rank > 2 and 2 * terms <= rank**2:
+        parts = aligned(parts)
+        return replace(parts[0], train=Train.stack([part.train for part in parts]), error=error)
+    return replace(total.trimmed(), error=error)
+
+
+def _woven(parts: Sequence[Separated], top: float) -> Separated:
+    on_axis: dict[int, list[Partition]] = {}
+    for part in parts:
+        for axis, own in zip(part.axes, part.partitions, strict=True):
+            on_axis.setdefault(axis, []).append(own)
+    common = {axis: partition.union(*on_axis[axis]) for axis in sorted(on_axis)}
+    site_of = {axis: site for site, axis in enumerate(common)}
+    like = parts[0].train.log_weights
+    cores: dict[tuple[int, int], Tensor] = {}  # by identity, so that equal factors share a state
+    strands = []
+    for part in parts:
+        labels = {}
+        for axis, own, core in zip(part.axes, part.partitions, part.train.cores, strict=True):
+            labels[site_of[axis]] = label = (axis, id(core))
+            if label not in cores:
+                cores[label] = on_mode(legendre.transfer(own, common[axis], like), core[0])
+        weight = math.exp(float(part.train.log_weights) - top)
+        strands.append(Strand(weight, max(labels), labels))
+    woven = weave(strands, len(common), lambda label: (len(cores[label]), cores[label].shape[2]))
+    _check_size(sum(c.left * p.size * c.right for c, p in zip(woven, common.values(), strict=True)))
+    ones = (legendre.mean(part)[0].to(like) for part in common.values())
+    dense = [core.filled(cores.__getitem__).dense(one) for core, one in zip(woven, ones, strict=True)]
+    return Separated(tuple(common), tuple(common.values()), Train.of(dense, top))
+
+
+def multiply(parts: Sequence[Separated]) -> Separated:
+    """The rounded product, taken pairwise among neighbours."""
+    if len(parts) == 1:
+        return parts[0]
+    parts = sorted(parts, key=lambda part: (not part.is_constant, part.axes[0]))
+    half = len(parts) // 2
+    a, b = multiply(parts[:half]), multiply(parts[half:])
+    error = a.error + b.error
+    if a.is_constant:
+        value = rounded(a.integrated(a.axes).train)
+        return replace(b.scaled(float(value.cores[0]), float(value.log_weights)), error=error)
+    a, b = a.single, b.single
+    if a.axes[-1] < b.axes[0]:
+        train = Train(a.train.cores + b.train.cores, a.train.log_weights + b.train.log_weights)
+        return Separated(a.axes + b.axes, a.partitions + b.partitions, train, error)
+    axes = sorted({*a.axes, *b.axes})
+    a, b = a.over(axes), b.over(axes)
+    common = shared(partition.product, a.partitions, b.partitions)
+    ranks = np.multiply(a.train.ranks, b.train.ranks)
+    _check_size(int((ranks[:-1] * ranks[1:]) @ [part.size for part in common]))
+    like = a.train.log_weights
+    first, second = (
+        f.train.mapped(shared(lambda p, q: legendre.at_nodes(p, q).to(like), f.partitions, common))
+        for f in (a, b)
+    )
+    train = first.hadamard(second).mapped(shared(lambda p: legendre.analysis(p).to(like), common))
+    return Separated(tuple(axes), tuple(common), train, error).rounded().trimmed()
+
+
+def _check_size(entries: int) -> None:
+    if 8 * entries > MAX_BYTES:
+        raise AccuracyError(
+            f"The ranks of this sum or product need {entries / 2**27:.3g} GiB, past the memory "
+            f"limit of {MAX_BYTES / 2**30:g} GiB. Simplify it, or pass it as a callable."
+        )

@@ -1,0 +1,1 @@
+"""Green's functions as networks and as operator trains."""

@@ -1,0 +1,1 @@
+"""Domains, quadrature and features. Coordinates here are those of the unit box."""

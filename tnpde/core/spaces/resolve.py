@@ -1,0 +1,159 @@
+"""Adaptive piecewise polynomial approximation of functions of one variable."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tnpde.core.limits import MAX_FEATURES
+from tnpde.core.spaces.legendre import polynomials
+from tnpde.core.spaces.partition import CONSTANT, Partition, gauss
+
+Sampler = Callable[[np.ndarray], np.ndarray]  # points (N,) in (0, 1) -> values (N, m)
+
+EXACT = 2e-15  # a tolerance that asks for all the digits that the function has
+_NODES = 64
+_NOISE = 1e-12  # a flat spectrum below this is the rounding error of the function itself
+
+
+class Resolved(NamedTuple):
+    """Coefficients ``(size, m)`` of the functions over ``exp(log_scale)``, and their error."""
+
+    partition: Partition
+    coefficients: Tensor
+    log_scale: float
+    error: float
+
+
+@cache
+def _analysis() -> Tensor:
+    return torch.linalg.inv(_basis(gauss(_NODES)[0]))
+
+
+def _basis(local: np.ndarray) -> Tensor:
+    return polynomials(torch.from_numpy(local), _NODES)
+
+
+def resolve(
+    function: Sampler,
+    tol: float = EXACT,
+    start: Partition = CONSTANT,
+    probes: np.ndarray | None = None,
+    max_degree: int = 54,
+    min_width: float = 2.0**-40,
+) -> Resolved:
+    """Refine ``start`` until its polynomials capture all columns of ``function``.
+
+    The error is relative, and in L1 across the elements, which is how a solution operator sees
+    a narrow feature. ``probes`` are points at which the result must hold too; they find what
+    lies between the nodes. Jumps are located to rounding error and become corners. A function
+    that is noisy, or needs more than ``MAX_FEATURES`` coefficients, comes back with an error
+    above ``tol``.
+    """
+    probes = np.empty(0) if probes is None else probes
+    probed = function(probes) if len(probes) else None
+    breaks = np.array(start.breaks)
+    low, high, floors = breaks[:-1], breaks[1:], np.array(start.degrees)
+    done: list[tuple[float, int, Tensor]] = []
+    mass = error = size = peak = 0.0
+    while len(low):
+        width = high - low
+        inset = np.maximum(1e-9 * width, 1e-15)[:, None]
+        inner = low[:, None] + width[:, None] * gauss(_NODES)[0]
+        points = np.hstack([low[:, None] + inset, inner, high[:, None] - inset])
+        values = function(points.ravel()).reshape(*points.shape, -1)
+        if not peak:  # squares of the values themselves could leave float64's range
+            peak = max(abs(values).max(), 0.0 if probed is None else abs(probed).max())
+        values = values / (peak or 1.0)
+        coefficients = _analysis() @ torch.from_numpy(values[:, 1:-1])
+        squares = coefficients.square().sum(2).numpy()
+        tails = np.sqrt(np.cumsum(squares[:, ::-1], axis=1)[:, ::-1])  # of degrees j and above
+        scale = mass + width @ tails[:, 0]
+
+        # What the nodes did not see: the two ends of each element, and the probes.
+        owners = np.repeat(np.arange(len(low)), 2)
+        extra, seen = points[:, [0, -1]].ravel(), values[:, [0, -1]].reshape(len(owners), -1)
+        if probed is not None:
+            found = np.searchsorted(low, probes) - 1
+            within = (found >= 0) & (probes < high[found])
+            owners, extra = np.r_[owners, found[within]], np.r_[extra, probes[within]]
+            seen = np.r_[seen, probed[within] / (peak or 1.0)]
+        fitted = _basis((extra - low[owners]) / width[owners])[:, None] @ coefficients[owners]
+        missed = np.zeros(len(low))
+        np.maximum.at(missed, owners, np.linalg.norm(fitted[:, 0].numpy() - seen, axis=1) / _NODES)
+
+        allowed = tol * scale * np.maximum(1, 1 / (64 * width))
+        late, size_here = tails[:, -16], np.maximum(tails[:, 0], scale)
+        noisy = (tails[:, -8] > late / 3) & (late < _NOISE * size_here)
+        allowed = np.maximum(allowed, np.where(noisy, 3 * late, 0) + 1e-15 * tails[:, 0])
+        degrees = np.maximum((tails[:, 1:] > allowed[:, None]).sum(1), floors)
+        accept = (degrees <= np.maximum(max_degree, floors)) & (missed <= 2 * allowed)
+        accept |= width < 2 * min_width
+        degrees = np.minimum(degrees, np.maximum(max_degree, floors))
+        misfit = width * (tails[np.arange(len(low)), degrees + 1] + missed)
+        size += (degrees + 1)[accept].sum()
+        if size + 24 * (~accept).sum() > MAX_FEATURES and tol < 1:
+            level = (width * (tails[:, max_degree + 1] + missed))[~accept].sum() / (scale or 1.0)
+            return resolve(function, max(8 * level, 30 * tol), start, probes, max_degree, min_width)
+        for k in np.flatnonzero(accept):
+            done.append((low[k], degrees[k], coefficients[k, : degrees[k] + 1] * width[k] ** 0.5))
+        mass += width[accept] @ tails[accept, 0]
+        error += misfit[accept].sum()
+
+        split = np.flatnonzero(~accept)
+        cuts = np.array([_cut(function, points[k], values[k], low[k], high[k]) for k in split])
+        low, high = np.c_[low[split], cuts].ravel(), np.c_[cuts, high[split]].ravel()
+        floors = np.repeat(floors[split], 2)
+
+    done.sort(key=lambda element: element[0])
+    starts, kept, blocks = zip(*done, strict=True)
+    breaks = np.array([*starts, 1.0])
+    total = np.diff(breaks) ** 0.5 @ np.array([float(block.norm()) for block in blocks])
+    jumps = _jumps(breaks, blocks, max(1e3 * tol, 1e-9) * total)
+    corners = tuple(sorted({*start.corners, *jumps}))
+    partition = Partition(tuple(breaks.tolist()), tuple(map(int, kept)), corners)
+    relative = float(error / max(total, 1e-16 * error)) if error else 0.0
+    return Resolved(partition, torch.cat(blocks), float(np.log(peak or 1.0)), relative)
+
+
+def _cut(
+    function: Sampler, points: np.ndarray, values: np.ndarray, low: float, high: float
+) -> float:
+    """Where to split an element: at a jump if its samples show one, or else in the middle."""
+    middle = (low + high) / 2
+    steps = np.linalg.norm(np.diff(values, axis=0), axis=1)
+    k = int(steps.argmax())
+    if steps[k] < 4 * max(steps[j] for j in (k - 1, k + 1) if 0 <= j < len(steps)):
+        return middle
+    height = None
+    while points[k + 1] - points[k] > 3e-16:
+        points = np.linspace(points[k], points[k + 1], 33)
+        steps = abs(np.diff(function(points), axis=0)).max(1)
+        k = int(steps.argmax())
+        height = height or steps[k]
+        if not steps[k] > height / 2:
+            return middle
+    cut = round(float(points[k + 1]), 15)
+    return cut if min(cut - low, high - cut) > 1e-12 else middle
+
+
+def _jumps(breaks: np.ndarray, blocks: tuple[Tensor, ...], least: float) -> list[float]:
+    """The breaks at which the pieces disagree. Beside a singularity they are too narrow to ask."""
+    if len(blocks) == 1:
+        return []
+    ends, widths = _basis(np.array([0.0, 1.0])), np.diff(breaks)
+    traces = np.array([(ends[:, : len(block)] @ block).numpy() for block in blocks])
+    traces /= np.sqrt(widths)[:, None, None]
+    steps = np.linalg.norm(traces[1:, 0] - traces[:-1, 1], axis=1)
+    narrower = np.minimum(widths[1:], widths[:-1])
+    return breaks[1:-1][(steps * np.minimum(1, 64 * narrower) > least) & (narrower > 1e-9)].tolist()
+
+
+def probes_around(centres: np.ndarray) -> np.ndarray:
+    """Points that close in on each centre, to find a feature there of any width."""
+    offsets = 3.0 ** -np.arange(3, 26)
+    probes = (centres[:, None] + np.r_[-offsets, offsets]).ravel()
+    return probes[(probes > 0) & (probes < 1)]

@@ -1,0 +1,1 @@
+"""Trains of vectors and of matrices: contraction, rounding and export."""

@@ -1,0 +1,131 @@
+"""Trains of matrices with sparse bonds, woven from sums of short products."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tnpde.core.tensors.plans import contract
+
+
+class Strand(NamedTuple):
+    """One product in a sum: a label at some sites, and the identity at all others.
+
+    Strands share the bond states of equal beginnings up to their pivots, and of equal endings
+    after them. The weight is applied at the pivot, which must have a label.
+    """
+
+    weight: float
+    pivot: int
+    labels: Mapping[int, Hashable]
+
+
+class Block(NamedTuple):
+    """``weight · entry`` between two ranges of bond indices. No entry means the identity."""
+
+    rows: slice
+    columns: slice
+    weight: float
+    entry: Any
+
+
+@dataclass(frozen=True, eq=False)
+class SparseCore:
+    """A core of which most blocks are zero. In an operator, entries are ``(ρ, m, n, σ)``."""
+
+    left: int
+    right: int
+    blocks: tuple[Block, ...]
+
+    def filled(self, entry: Callable[[Any], Any]) -> SparseCore:
+        """The same pattern, with each entry mapped."""
+        blocks = (b if b.entry is None else b._replace(entry=entry(b.entry)) for b in self.blocks)
+        return replace(self, blocks=tuple(blocks))
+
+    def flipped(self) -> SparseCore:
+        """The core of an operator as a sweep from the other end sees it."""
+        blocks = self.filled(lambda entry: entry.transpose(0, 3)).blocks
+        swapped = tuple(b._replace(rows=b.columns, columns=b.rows) for b in blocks)
+        return SparseCore(self.right, self.left, swapped)
+
+    def dense(self, identity: Tensor) -> Tensor:
+        """All blocks as one core ``(r, ..., s)``, given the mode part of the identity."""
+        core = identity.new_zeros(self.left, *identity.shape, self.right)
+        for rows, columns, weight, entry in self.blocks:
+            if entry is None:
+                core[rows, ..., columns].diagonal(dim1=0, dim2=-1).add_(weight * identity[..., None])
+            else:
+                core[rows, ..., columns] += weight * entry
+        return core
+
+    def push(self, edge: Tensor, core: Tensor, size: int) -> Tensor:
+        """Carry an edge ``(R, a, r)`` over a core ``(r, n, s)``, giving ``(S, a, size, s)``.
+
+        Only the first ``size`` rows and the first ``n`` columns of each matrix take part.
+        """
+        incoming = torch.tensordot(edge, core.mT, 1)  # (R, a, s, n)
+        outgoing = core.new_zeros(self.right, *incoming.shape[1:3], size)
+        for rows, columns, weight, entry in self.blocks:
+            if entry is None:
+                part = incoming[rows, :, :, :size]
+            elif entry.shape[0] == entry.shape[3] == 1:
+                part = incoming[rows] @ entry[0, :size, : core.shape[1], 0].T
+            else:
+                part = contract("pasn,pmnq->qasm", incoming[rows], entry[:, :size, : core.shape[1]])
+            outgoing[columns].add_(part, alpha=weight)
+        return outgoing.mT
+
+
+IDENTITY = SparseCore(1, 1, (Block(slice(0, 1), slice(0, 1), 1.0, None),))
+Operator = Sequence[SparseCore]
+
+
+def weave(
+    strands: Sequence[Strand], sites: int, ranks: Callable[[Any], tuple[int, int]]
+) -> list[SparseCore]:
+    """The sum of the strands as a train whose entries are their labels.
+
+    ``ranks(label)`` is the pair of bond sizes that a label stands for. The sum is exact, with
+    exact zeros: rounding an operator would mix in products of several second derivatives.
+    The cost is the total span of the strands, so a sum of ``d`` one-site terms has rank two.
+    """
+    states: list[dict[Hashable, slice]] = [{} for _ in range(sites + 1)]
+    widths = [0] * (sites + 1)
+    blocks: list[list[Block]] = [[] for _ in range(sites)]
+
+    def reach(bond: int, key: Hashable, width: int) -> tuple[slice, bool]:
+        new = key not in states[bond]
+        if new:
+            states[bond][key] = slice(widths[bond], widths[bond] + width)
+            widths[bond] += width
+        return states[bond][key], new
+
+    def walk(state: slice, span: range, labels: Mapping[int, Hashable]) -> slice:
+        forward = span.step > 0
+        for site in span:
+            label = labels.get(site)
+            width = state.stop - state.start if label is None else ranks(label)[forward]
+            target, new = reach(site + forward, (forward, state.start, label), width)
+            if new:
+                rows, columns = (state, target) if forward else (target, state)
+                blocks[site].append(Block(rows, columns, 1.0, label))
+            state = target
+        return state
+
+    unit = slice(0, 1)
+    widths[0] = widths[-1] = 1
+    unstarted, finished = [unit], [unit]
+    for site in range(max(min(strand.labels) for strand in strands)):
+        unstarted.append(walk(unstarted[-1], range(site, site + 1), {}))
+    for site in range(sites - 1, min(max(strand.labels) for strand in strands), -1):
+        finished.append(walk(finished[-1], range(site, site - 1, -1), {}))
+    for weight, pivot, labels in strands:
+        first, last = min(labels), max(labels)
+        rows = walk(unstarted[first], range(first, pivot), labels)
+        columns = walk(finished[sites - 1 - last], range(last, pivot, -1), labels)
+        blocks[pivot].append(Block(rows, columns, weight, labels[pivot]))
+    return [SparseCore(widths[k], widths[k + 1], tuple(blocks[k])) for k in range(sites)]

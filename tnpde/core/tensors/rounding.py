@@ -1,0 +1,149 @@
+"""What needs a train in orthogonal gauge: rounding, norms and one-site profiles."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tnpde.core.tensors.plans import shared
+from tnpde.core.tensors.train import Train, inner, log_term_norms, normalized
+
+LOSSLESS = 1e-14  # rounding to this removes only what is rounding error already
+
+
+def triangle(matrix: Tensor) -> Tensor:
+    """A matrix with the Gramian ``matrix @ matrix.T`` and no more columns than rows."""
+    if matrix.shape[-1] <= matrix.shape[-2]:
+        return matrix
+    return torch.linalg.qr(matrix.mT, mode="r").R.mT
+
+
+def left_singular(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """The left singular vectors and the singular values."""
+    vectors, values, _ = torch.linalg.svd(triangle(matrix), full_matrices=False)
+    return vectors, values
+
+
+def rank_within(squares: Tensor, budget: float | Tensor) -> int:
+    """The fewest leading entries, at least one, that leave a tail within the budget."""
+    return max(1, int((squares.flip(0).cumsum(0) > budget).sum()))
+
+
+def _right_factors(train: Train) -> tuple[list[Tensor], list[Tensor], Tensor]:
+    """Orthogonalise from the right, keeping only the triangular factors.
+
+    Returns a factor ``(K, r, m)`` for each bond, the divisor ``(K,)`` that gives each core's
+    right part unit norm, and the log norms of the weighted terms.
+    """
+    factors = [train.log_weights.new_ones(train.terms, 1, 1)]
+    logs = []
+    for core in reversed(train.cores):
+        block, log = normalized(core.flatten(1, 2) @ factors[-1])
+        rows = triangle(block.reshape(core.shape[0] * core.shape[1], -1))
+        if train.terms > 1 and rows.shape[1] > 16:
+            # The terms of a long sum are nearly dependent, and the next QR is spared the excess.
+            unit, log_rows = normalized(rows)
+            vectors, values = left_singular(unit)
+            keep = rank_within(values**2, 1e-31 * len(rows))
+            rows = vectors[:, :keep] * values[:keep] * (log_rows.exp() * rows.any(1))[:, None]
+        factors.append(rows.unflatten(0, core.shape[:2]))
+        logs.append(log)
+    alive = factors[-1].flatten(1).any(1)
+    norms = (train.log_weights + torch.stack(logs).sum(0)).masked_fill(~alive, -math.inf)
+    return factors[::-1], [log.exp() for log in reversed(logs)], norms
+
+
+def rounded(train: Train, tol: float = LOSSLESS, max_rank: int | None = None) -> Train:
+    """One train within relative ``tol`` of the sum, with ranks as low as that allows.
+
+    All cores but the last are left-orthogonal, and the log weight is the log norm.
+    """
+    factors, divisors, norms = _right_factors(train)
+    top = norms.max().nan_to_num(neginf=0.0)
+    carry = (norms - top).exp()[:, None, None]  # (K, new rank, old rank)
+    # The truncation errors of the bonds add in squares, so they share the budget. No bond
+    # keeps what lies below the rounding error of the terms, which may have cancelled.
+    budget = (tol * (carry * factors[0]).sum(0).norm()) ** 2 / max(1, len(train.cores) - 1)
+    budget = budget.clamp(min=(1e-15 * carry.norm()) ** 2)
+    cores = []
+    for core, divisor, factor in zip(train.cores, divisors, factors[1:], strict=True):
+        block = (carry / divisor[:, None, None]) @ core.flatten(2)
+        block = block.reshape(train.terms, -1, core.shape[3])
+        basis = block.transpose(0, 1).flatten(1) @ factor.flatten(0, 1)
+        if len(cores) < len(train.cores) - 1:
+            vectors, values = left_singular(basis)
+            basis = vectors[:, : rank_within(values**2, budget)][:, :max_rank]
+            carry = basis.T @ block
+        cores.append(basis.reshape(-1, core.shape[2], basis.shape[1]))
+    norm = cores[-1].norm()
+    cores[-1] = cores[-1] / norm.masked_fill(norm == 0, 1.0)
+    return Train.of(cores, top + norm.log())
+
+
+def log_norm(train: Train) -> float:
+    """The log of the Frobenius norm, accurate even where the terms cancel."""
+    mantissa, log = inner(train, train)
+    if mantissa > 0:
+        estimate = float(mantissa.log() + log) / 2
+        # Expanding the square loses twice the digits that cancel. A single train may cancel
+        # within itself, but only if it was built as a difference and has not been rounded.
+        terms = log_term_norms(train.cores) + train.log_weights
+        if estimate > float(terms.logsumexp(0)) - 4:
+            return estimate
+    factors, _, norms = _right_factors(train)
+    top = norms.max().nan_to_num(neginf=0.0)
+    return float(top + ((norms - top).exp()[:, None, None] * factors[0]).sum(0).norm().log())
+
+
+def distance(train: Train, reference: Train) -> float:
+    """``‖train - reference‖ / ‖reference‖``; zero between two zeros."""
+    gap = log_norm(Train.stack([train, reference.scaled(-1)]))
+    return 0.0 if gap == -math.inf else math.exp(min(700.0, gap - log_norm(reference)))
+
+
+def profiles(train: Train) -> list[Tensor]:
+    """For each site, columns ``(n, m)`` that span its mode, weighted by their importance.
+
+    A linear map ``E`` on the mode changes the tensor by at most ``‖E @ columns‖`` times the sum
+    of the norms of the terms. For a single train the bound is an equality.
+    """
+    shares = (log_term_norms(train.cores) + train.log_weights).softmax(0).nan_to_num().sqrt()
+
+    def columns(block: Tensor) -> Tensor:
+        block = normalized(block)[0] * shares[:, None, None, None]
+        return block.movedim(2, 0).flatten(1)
+
+    if max(train.ranks) == 1:
+        return shared(columns, train.cores)
+    rights = [train.log_weights.new_ones(train.terms, 1, 1)]
+    for core in train.cores[:0:-1]:
+        rights.append(normalized(triangle((core @ rights[-1][:, None]).flatten(2)))[0])
+    left, result = rights[0], []
+    for core, right in zip(train.cores, reversed(rights), strict=True):
+        block = (left @ core.flatten(2)).unflatten(2, core.shape[2:])
+        result.append(triangle(columns(block @ right[:, None])))
+        left = normalized(triangle(block.flatten(1, 2).mT).mT)[0]
+    return result
+
+
+def permuted(train: Train, order: Sequence[int]) -> Train:
+    """The train whose site ``k`` is site ``order[k]``, by swaps of neighbours."""
+    if list(order) == sorted(order):
+        return train
+    if max(train.ranks) == 1:
+        return Train(tuple(train.cores[site] for site in order), train.log_weights)
+    cores, log_scale = rounded(train).plain()
+    targets = [list(order).index(site) for site in range(len(cores))]
+    while targets != sorted(targets):
+        for k in range(len(cores) - 1):
+            if targets[k] > targets[k + 1]:
+                pair = torch.einsum("anb,bmc->amnc", cores[k], cores[k + 1])
+                matrix = pair.flatten(2).flatten(0, 1)
+                vectors, values = left_singular(matrix)
+                vectors = vectors[:, : rank_within(values**2, (1e-16 * values[0]) ** 2)]
+                cores[k] = vectors.unflatten(0, pair.shape[:2])
+                cores[k + 1] = (vectors.T @ matrix).unflatten(1, pair.shape[2:])
+                targets[k : k + 2] = targets[k + 1], targets[k]
+        cores, log_scale = rounded(Train.of(cores, log_scale)).plain()
+    return Train.of(cores, log_scale)

@@ -1,0 +1,1 @@
+"""Problems, solvers, training and the public verbs."""

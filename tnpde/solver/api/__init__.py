@@ -1,0 +1,1 @@
+"""The verbs, and the objects that they return."""

@@ -1,0 +1,1 @@
+"""Galerkin solvers, their refinement and their error estimate."""

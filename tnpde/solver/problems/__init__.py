@@ -1,0 +1,1 @@
+"""PDEs, boundary conditions and their weak forms."""
