@@ -1,1 +1,58 @@
+"""High-dimensional PDEs, solved with tensor networks to a stated tolerance."""
+
+from tnpde.core.functions.function import Function
+from tnpde.core.kernels.dense import PINN, DecGreenNetNL, MODNet
+from tnpde.core.kernels.low_rank import DecGreenNet, DecGreenNetTT
+from tnpde.core.limits import AccuracyError
+from tnpde.core.spaces.box import Box
+from tnpde.core.spaces.features import Features
+from tnpde.core.spaces.grids import Grid
+from tnpde.solver.api.green import Green
+from tnpde.solver.api.methods import Galerkin, Method
+from tnpde.solver.api.training import Training, train
+from tnpde.solver.api.verbs import green, learn, solve
+from tnpde.solver.galerkin.families import Neural
+from tnpde.solver.learning.descent import GaussNewton
+from tnpde.solver.learning.heads import Alternating
+from tnpde.solver.learning.loop import History
+from tnpde.solver.learning.losses import Energy, Residual
+from tnpde.solver.problems import named as problems
+from tnpde.solver.problems.conditions import Dirichlet, Neumann, Periodic, Robin
+from tnpde.solver.problems.pde import PDE
+from tnpde.solver.problems.terms import Term
+
 __version__ = "0.1.0"
+
+__all__ = [
+    "PDE",
+    "PINN",
+    "AccuracyError",
+    "Alternating",
+    "Box",
+    "DecGreenNet",
+    "DecGreenNetNL",
+    "DecGreenNetTT",
+    "Dirichlet",
+    "Energy",
+    "Features",
+    "Function",
+    "Galerkin",
+    "GaussNewton",
+    "Green",
+    "Grid",
+    "History",
+    "MODNet",
+    "Method",
+    "Neumann",
+    "Neural",
+    "Periodic",
+    "Residual",
+    "Robin",
+    "Term",
+    "Training",
+    "green",
+    "learn",
+    "problems",
+    "solve",
+    "train",
+]

@@ -2,7 +2,7 @@
 
 import math
 import time
-from typing import Any
+from typing import Any, Self
 
 MAX_DIMENSION = 10_000
 MAX_FEATURES = 2_400  # functions on one axis
@@ -16,7 +16,25 @@ class AccuracyError(RuntimeError):
 
     def __init__(self, message: str, best: Any = None) -> None:
         super().__init__(message)
-        self.best = best
+        self.best, self.cause = best, message.rstrip(".")
+
+    @classmethod
+    def missed(cls, estimate: float, tol: float, cause: str, best: Any = None) -> Self:
+        """``cause`` says what was in the way, and then the remedy."""
+        if math.isfinite(estimate):
+            error = cls(f"Estimated error {estimate:.1e} exceeds tol={tol:g}: {cause}.", best)
+        else:
+            error = cls(f"tol={tol:g} was not reached: {cause}.", best)
+        error.cause = cause
+        return error
+
+
+def check_tol(tol: Any) -> float:
+    if isinstance(tol, bool | str) or not hasattr(tol, "__float__"):
+        raise TypeError(f"tol must be a number, not {tol!r}.")
+    if not 0 < float(tol) < 1:
+        raise ValueError(f"tol is a relative error and must lie between 0 and 1, but is {tol}.")
+    return float(tol)
 
 
 class Deadline:

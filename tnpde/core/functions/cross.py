@@ -49,7 +49,9 @@ def cross(
     count = int(np.clip(2e5 // dim, 1000, 30_000)) if hints is None else 1000
     if dim == 1:
         probes = np.r_[rng.random(count), probes_around(np.array([0.0, 1.0]))]
-        return Separated.of(axes[0], resolve(lambda t: function(t[:, None])[:, None], probes=probes))
+        return Separated.of(
+            axes[0], resolve(lambda t: function(t[:, None])[:, None], probes=probes)
+        )
     peaks = np.empty((0, dim)) if hints is None else hints
     samples = np.r_[scatter(rng, count, dim), peaks]
     peaks = np.r_[peaks, summits(lambda x: abs(function(x)), samples, 1 + (dim < 100), inset=1e-9)]

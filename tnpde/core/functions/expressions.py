@@ -21,9 +21,13 @@ _FOLDS = {
 _KINKS = (sp.Abs, sp.sign, sp.Heaviside, sp.log)
 
 
-@lru_cache(maxsize=4096)
 def number(expr: sp.Basic) -> float:
     """The value of a constant; NaN if it is not real."""
+    return float(expr) if expr.is_Number else _evaluated(expr)
+
+
+@lru_cache(maxsize=4096)
+def _evaluated(expr: sp.Basic) -> float:
     value = complex(expr) if expr.is_finite else complex("nan")
     return value.real if value.imag == 0 else float("nan")
 
@@ -48,11 +52,11 @@ def evaluate(expr: sp.Basic, columns: Mapping[sp.Symbol, np.ndarray]) -> Any:
         if isinstance(node, BooleanAtom):
             return bool(node)
         if node.is_Atom:
-            return np.float64(node if node.is_infinite and node.is_extended_real else number(node))
-        if node in known:
-            return known[node]
+            return np.float64(number(node))
         if node.func in _FOLDS:
             return reduce(_FOLDS[node.func], map(walk, node.args))
+        if node in known:
+            return known[node]
         if isinstance(node, sp.Piecewise):
             branches = [walk(pair.expr) for pair in node.args]
             value = np.select([walk(pair.cond) for pair in node.args], branches, np.nan)
@@ -77,7 +81,9 @@ def _apply(node: sp.Basic, arguments: list[Any]) -> Any:
         raise ValueError(
             f"{node} cannot be evaluated at points. Rewrite it, or pass a callable."
         ) from None
-    return np.where(np.imag(value) == 0, np.real(value), np.nan) if np.iscomplexobj(value) else value
+    return (
+        np.where(np.imag(value) == 0, np.real(value), np.nan) if np.iscomplexobj(value) else value
+    )
 
 
 def critical(expr: sp.Basic) -> Iterator[tuple[sp.Expr, bool]]:

@@ -49,6 +49,11 @@ class Field(ABC):
         """Whether the field is known to vanish without sampling it."""
         return False
 
+    @property
+    def is_separable(self) -> bool:
+        """Whether the separated form follows without cross approximation."""
+        return False
+
     def separated(self, request: Request) -> Separated:
         """The field in separated form, on the CPU. It carries its error, which the caller must
         judge. The most accurate one so far is kept."""
@@ -88,6 +93,11 @@ class Expression(Field):
     @property
     def is_zero(self) -> bool:
         return bool(self.expr.is_Number and self.expr.is_zero)
+
+    @property
+    def is_separable(self) -> bool:
+        self.check_symbols()
+        return Separator(self.box, self._sample, Request()).separable(self.expr)
 
     def sample(self, unit: np.ndarray, check: bool = True) -> np.ndarray:
         return self._sample(self.expr, self.axes, unit, check)
@@ -167,6 +177,10 @@ class Stored(Field):
         self.function, self.box, self.name = replace(function.to("cpu"), error=0.0), box, name
         self.axes, self.key = function.axes, id(self)
 
+    @property
+    def is_separable(self) -> bool:
+        return True
+
     def sample(self, unit: np.ndarray, check: bool = True) -> np.ndarray:
         return self.function(torch.from_numpy(np.array(unit))).numpy()
 
@@ -177,12 +191,36 @@ class Stored(Field):
         return self.function
 
 
+class Slope(Field):
+    """The derivative of a field along one axis."""
+
+    def __init__(self, field: Field, axis: int) -> None:
+        self.field, self.axis, self.key = field, axis, (field.key, axis)
+        self.box, self.name, self.axes = field.box, field.name, field.axes
+
+    def sample(self, unit: np.ndarray, check: bool = True) -> np.ndarray:
+        function = self.separated(Request(1e-9)).over(self.axes)
+        return function(torch.from_numpy(np.array(unit))).numpy()
+
+    def on_face(self, axis: int, side: int) -> Field:
+        return Stored(self.separated(Request()), self.box, self.name).on_face(axis, side)
+
+    def _separate(self, request: Request) -> Separated:
+        function = self.field.separated(replace(request, tol=max(request.tol / 100, 1e-13)))
+        if function.jumps(self.axis):
+            raise ValueError(
+                f"{self.name} jumps along x{self.axis}, and this term needs its derivative. "
+                f"Write second derivatives in divergence form, with Term(outer=...)."
+            )
+        return function.derivative(self.axis).scaled(1 / self.box.lengths[self.axis]).trimmed()
+
+
 def as_field(value: Any, box: Box, name: str) -> Field:
     """The field that a user means by ``value``. Text is never evaluated."""
     if isinstance(value, Field | Function):
         if value.box != box:
             raise ValueError(f"{name} lives on {value.box}, but the domain is {box}.")
-        return value if isinstance(value, Field) else Stored(value.compact().trimmed(), box, name)
+        return value if isinstance(value, Field) else Stored(value.compact.trimmed(), box, name)
     if isinstance(value, Tensor | np.ndarray) and value.ndim == 0:
         value = value.item()
     if isinstance(value, numbers.Real) and not isinstance(value, sp.Basic):

@@ -63,13 +63,14 @@ class Function:
         """This function over orthonormal polynomials, one site for each axis."""
         return replace(ungrouped(self.features, self.groups, self.train), error=self.error_estimate)
 
+    @cached_property
     def compact(self) -> Separated:
         """The same, rounded to well within its error."""
         return self.separated.rounded(self._slack)
 
     @property
     def _slack(self) -> float:
-        return min(max(LOSSLESS, self.error_estimate / 100), 1e-6)
+        return min(max(LOSSLESS, self.error_estimate / 100), 1e-6)  # max passes over a NaN
 
     def _with(self, train: Train, error: float | None = None) -> Function:
         error = self.error_estimate if error is None else error
@@ -174,8 +175,8 @@ class Function:
         else:
             return NotImplemented
         if operation is multiply:
-            second = other.compact().to(self.device) if isinstance(other, Function) else second
-        first = self.compact() if operation is multiply else self.separated
+            second = other.compact.to(self.device) if isinstance(other, Function) else second
+        first = self.compact if operation is multiply else self.separated
         result = Function.of(self.box, operation([first, second]))
         result._integrated = gone
         return result
@@ -185,7 +186,11 @@ class Function:
 
     def __mul__(self, other: Any) -> Function:
         number = _scalar(other)
-        return self._combined(other, multiply) if number is None else self._with(self.train.scaled(number))
+        return (
+            self._combined(other, multiply)
+            if number is None
+            else self._with(self.train.scaled(number))
+        )
 
     def __neg__(self) -> Function:
         return self * -1

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tnpde.core.functions.separated import Separated
 from tnpde.core.spaces import legendre
-from tnpde.core.spaces.box import Groups
+from tnpde.core.spaces.box import Face, Groups
 from tnpde.core.spaces.features import Features, Legendre
 from tnpde.core.spaces.partition import Partition
 from tnpde.core.tensors.plans import shared
@@ -34,6 +34,21 @@ class Site:
         assert block is not None
         return block
 
+    def coefficients(self, partitions: Sequence[Partition], face: Face | None = None) -> Tensor:
+        """The group's core ``(K, r, M, s)`` in the product of other Legendre bases; or that of
+        its trace on a face."""
+        block = None
+        for axis, (own, core) in enumerate(zip(self.partitions, self.cores, strict=True)):
+            if face is not None and face.axis == axis:
+                core = on_mode(legendre.evaluate(own, core.new_tensor([face.side])), core)
+            else:
+                core = on_mode(legendre.transfer(own, partitions[axis], core), core)
+            if block is not None:
+                core = torch.einsum("krms,ksnt->krmnt", block, core).flatten(2, 3)
+            block = core
+        assert block is not None
+        return block
+
 
 def grouped(function: Separated, groups: Groups) -> tuple[list[Site], Tensor]:
     """The sites of a function on the groups, which cover its axes, and its log weights."""
@@ -55,7 +70,7 @@ def ungrouped(features: Sequence[Features], groups: Groups, train: Train) -> Sep
     order = [axis for group in groups for axis in group]
     partitions = [part for site in features for part in site.partitions]
     matrices = shared(
-        lambda f: None if isinstance(f, Legendre) else f.in_legendre().flatten(0, -2).to(like),
+        lambda f: None if isinstance(f, Legendre) else f.coefficients.flatten(0, -2).to(like),
         features,
     )
     train = train.mapped(matrices)
@@ -64,7 +79,9 @@ def ungrouped(features: Sequence[Features], groups: Groups, train: Train) -> Sep
         pieces = [p for core, site in zip(cores, features, strict=True) for p in _split(core, site)]
         train = rounded(Train.of(pieces, log_scale))
     back = sorted(range(len(order)), key=order.__getitem__)
-    return Separated(tuple(sorted(order)), tuple(partitions[k] for k in back), permuted(train, back))
+    return Separated(
+        tuple(sorted(order)), tuple(partitions[k] for k in back), permuted(train, back)
+    )
 
 
 def _split(core: Tensor, features: Features) -> list[Tensor]:

@@ -16,7 +16,9 @@ def scatter(rng: np.random.Generator, count: int, dim: int) -> np.ndarray:
     return points
 
 
-def climb(objective: Objective, start: np.ndarray, rounds: int = 8, inset: float = 0.0) -> np.ndarray:
+def climb(
+    objective: Objective, start: np.ndarray, rounds: int = 8, inset: float = 0.0
+) -> np.ndarray:
     """A point near a local maximum, ``inset`` from the faces or more.
 
     Each round searches along all axes at once, then takes the best of the joint move, parts of

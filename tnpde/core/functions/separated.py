@@ -10,6 +10,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -21,7 +22,7 @@ from tnpde.core.spaces.partition import CONSTANT, Partition
 from tnpde.core.spaces.resolve import Resolved
 from tnpde.core.tensors.operators import Strand, weave
 from tnpde.core.tensors.plans import shared
-from tnpde.core.tensors.rounding import LOSSLESS, log_norm, profiles, rounded
+from tnpde.core.tensors.rounding import LOSSLESS, distance, log_norm, profiles, rounded
 from tnpde.core.tensors.sweeps import evaluate
 from tnpde.core.tensors.train import Train, on_mode
 
@@ -122,6 +123,22 @@ class Separated:
     def mean(self) -> float:
         return float(self.integrated(self.axes).train.dense())
 
+    def marginals(self) -> list[Separated]:
+        """For each of its axes, the mean over all the others."""
+        cores, log_scale = self.single.train.plain()
+        means = [
+            on_mode(legendre.mean(part).to(core), core)[:, 0]
+            for part, core in zip(self.partitions, cores, strict=True)
+        ]
+        rights = list(accumulate(means[:0:-1], lambda a, b: b @ a, initial=means[0].new_ones(1, 1)))
+        lefts = accumulate(means, torch.matmul, initial=rights[0])
+        return [
+            Separated((axis,), (part,), Train.of([torch.tensordot(a, core @ b, 1)], log_scale))
+            for axis, part, core, a, b in zip(
+                self.axes, self.partitions, cores, lefts, reversed(rights), strict=False
+            )
+        ]
+
     def fixed(self, axis: int, value: float) -> Separated:
         """The restriction to ``x[axis] = value``."""
         if axis not in self.axes:
@@ -137,6 +154,14 @@ class Separated:
         matrix = legendre.projection(part, part, order=1).to(self.train.log_weights)
         train = self.train.mapped([matrix if a == axis else None for a in self.axes])
         return replace(self, train=train.balanced(), error=self.error * max(part.degrees) ** 2)
+
+    def jumps(self, axis: int) -> bool:
+        """Whether the function is discontinuous across some plane of this axis."""
+        for corner in self.partitions[self.axes.index(axis)].corners if axis in self.axes else ():
+            below, above = (self.fixed(axis, corner + step) for step in (-1e-14, 1e-14))
+            if add([below, above.scaled(-1)]).log_norm > self.log_norm - 14:
+                return True
+        return False
 
     def trimmed(self, tol: float = LOSSLESS) -> Separated:
         """Without the degrees, and the axes, that carry nothing."""
@@ -161,6 +186,12 @@ def aligned(parts: Sequence[Separated]) -> list[Separated]:
     parts = [part.over(axes) for part in parts]
     common = shared(partition.union, *(part.partitions for part in parts))
     return [part.projected(common) for part in parts]
+
+
+def relative_error(function: Separated, reference: Separated, floor: float = 0.0) -> float:
+    """The relative L2 distance from the reference, or a bound of it below ``floor``."""
+    first, second = aligned([function, reference])
+    return distance(first.train, second.train, floor)
 
 
 def add(parts: Sequence[Separated]) -> Separated:
@@ -203,7 +234,9 @@ def _woven(parts: Sequence[Separated], top: float) -> Separated:
     woven = weave(strands, len(common), lambda label: (len(cores[label]), cores[label].shape[2]))
     _check_size(sum(c.left * p.size * c.right for c, p in zip(woven, common.values(), strict=True)))
     ones = (legendre.mean(part)[0].to(like) for part in common.values())
-    dense = [core.filled(cores.__getitem__).dense(one) for core, one in zip(woven, ones, strict=True)]
+    dense = [
+        core.filled(cores.__getitem__).dense(one) for core, one in zip(woven, ones, strict=True)
+    ]
     return Separated(tuple(common), tuple(common.values()), Train.of(dense, top))
 
 

@@ -1,7 +1,7 @@
 """Finding the separable structure of a SymPy expression from its tree."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -10,18 +10,14 @@ import sympy as sp
 import torch
 
 from tnpde.core.functions import expressions
+from tnpde.core.functions.atoms import Atoms, Sample
 from tnpde.core.functions.cross import Request, cross
 from tnpde.core.functions.search import scatter, summits
 from tnpde.core.functions.separated import Separated, add, multiply
 from tnpde.core.functions.validation import validate
 from tnpde.core.limits import AccuracyError
 from tnpde.core.spaces.box import Box
-from tnpde.core.spaces.partition import Partition
-from tnpde.core.spaces.resolve import Resolved, probes_around, resolve
 from tnpde.core.tensors.train import Train
-
-# sample(expr, axes, unit points) gives checked values; check=False lets NaN and infinity pass.
-Sample = Callable[..., np.ndarray]
 
 
 class _Coupled(Exception):
@@ -39,7 +35,7 @@ class Separator:
     def __init__(self, box: Box, sample: Sample, request: Request) -> None:
         self.box, self.sample, self.request = box, sample, request
         self._axes: dict[sp.Basic, frozenset[int]] = {}
-        self._atoms: dict[Hashable, Separated] = {}
+        self._atoms = Atoms(box, sample)
         self._results: dict[sp.Basic, Separated] = {}
         self._doubtful = False
 
@@ -49,7 +45,11 @@ class Separator:
             return self.separate(expr)
         try:
             result = self._by_rule(expr)
-        except (_Coupled, ValueError, AccuracyError):  # a part may be singular where the whole is not
+        except (
+            _Coupled,
+            ValueError,
+            AccuracyError,
+        ):  # a part may be singular where the whole is not
             return self._crossed(expr)
         if self._doubtful and not result.is_zero:
             rng, nowhere = np.random.default_rng(self.request.seed), np.empty((0, len(axes)))
@@ -71,7 +71,7 @@ class Separator:
             if not self.axes(expr):
                 self._results[expr] = self._constant(expr)
             elif len(self.axes(expr)) == 1:
-                self._results[expr] = self._atom(expr)
+                self._resolve_together([expr])
             else:
                 try:
                     self._results[expr] = self._by_rule(expr)
@@ -81,7 +81,7 @@ class Separator:
 
     def _by_rule(self, expr: sp.Basic) -> Separated:
         """Apply the rule for the root of an expression of several axes."""
-        if len(self.axes(expr)) <= 3 and not self._separable(expr):
+        if len(self.axes(expr)) <= 3 and not self.separable(expr):
             raise _Coupled  # one cross of the whole is cheaper than one for each of its parts
         if expr.is_Add:
             return add(list(map(self.separate, self._by_axis(self._addends(expr), sp.Add))))
@@ -99,18 +99,23 @@ class Separator:
             raise _Coupled
         # A product of sums is accurate only relative to the largest values of its factors.
         self._doubtful |= sum(len(self.axes(f)) for f in factors) > len(self.axes(expr))
+        self._resolve_together(factors)
         return multiply([self.separate(factor) for factor in factors])
 
-    def _separable(self, expr: sp.Basic) -> bool:
+    def _resolve_together(self, parts: list[sp.Basic]) -> None:
+        axes = {part: min(self.axes(part)) for part in parts if len(self.axes(part)) == 1}
+        self._results.update(self._atoms.separate(axes))
+
+    def separable(self, expr: sp.Basic) -> bool:
         """Whether the rules reach one-axis parts everywhere."""
         if len(self.axes(expr)) <= 1:
             return True
         if isinstance(expr, sp.sin | sp.cos):
             return self._additive(expr.args[0])
         if isinstance(expr, sp.Add | sp.Piecewise | sp.Tuple | sp.And | sp.Or | sp.Not):
-            return all(map(self._separable, expr.args))
+            return all(map(self.separable, expr.args))
         factors = list(self._factors(expr))
-        return factors != [expr] and all(map(self._separable, factors))
+        return factors != [expr] and all(map(self.separable, factors))
 
     def _additive(self, expr: sp.Expr) -> bool:
         return all(len(self.axes(term)) <= 1 for term in self._addends(expr))
@@ -133,7 +138,11 @@ class Separator:
                 yield factor
             elif factor.is_Mul:
                 yield from self._factors(factor)
-            elif factor.is_Pow and factor.exp.is_number and expressions.number(factor.exp) in range(1, 9):
+            elif (
+                factor.is_Pow
+                and factor.exp.is_number
+                and expressions.number(factor.exp) in range(1, 9)
+            ):
                 yield from list(self._factors(factor.base)) * int(factor.exp)
             elif isinstance(factor, sp.exp) or (factor.is_Pow and not self.axes(factor.base)):
                 terms = list(self._addends(factor.exp))
@@ -167,28 +176,6 @@ class Separator:
             return Separated.constant(float(value))
         return Separated.constant(1.0 if value > 0 else -1.0, float(sp.log(abs(value))))
 
-    def _atom(self, expr: sp.Basic) -> Separated:
-        (axis,) = self.axes(expr)
-        key = (_shape(expr), self.box.intervals[axis])
-        if key not in self._atoms:
-            self._atoms[key] = Separated.of(axis, self._resolved([expr], axis))
-        return replace(self._atoms[key], axes=(axis,))
-
-    def _resolved(self, exprs: list[sp.Basic], axis: int) -> Resolved:
-        def sample(expr: sp.Basic, t: np.ndarray, check: bool = True) -> np.ndarray:
-            return self.sample(expr, (axis,), t[:, None], check=check)
-
-        centres, corners = [np.empty(0)], [np.empty(0)]
-        for argument, singular in expressions.critical(exprs[0]):
-            found = expressions.landmarks(partial(sample, argument, check=False), singular)
-            centres.append(found[0])
-            corners.append(found[1])
-        return resolve(
-            lambda t: np.column_stack([sample(expr, t) for expr in exprs]),
-            start=Partition.at(np.concatenate(corners)),
-            probes=probes_around(np.unique(np.concatenate(centres))),
-        )
-
     def _wave(self, expr: sp.Expr) -> Separated:
         """The sine or cosine of a sum, as a product of rotations."""
         angles = {self.axes(a): a for a in self._by_axis(self._addends(expr.args[0]), sp.Add)}
@@ -198,7 +185,7 @@ class Separator:
         for axis in axes:
             angle = angles[frozenset([axis])]
             pair = [function(angle, evaluate=False) for function in (sp.cos, sp.sin)]
-            pairs.append(self._resolved(pair, axis))
+            pairs.append(self._atoms.resolve(pair, axis))
         cores = []
         for resolved in pairs:
             c, s = resolved.coefficients.T * math.exp(resolved.log_scale)
@@ -209,7 +196,7 @@ class Separator:
         return Separated(tuple(axes), partitions, Train.of(cores), error).rounded()
 
     def _piecewise(self, expr: sp.Piecewise) -> Separated:
-        if expr.args[-1].cond != sp.true or not all(self._separable(p.cond) for p in expr.args):
+        if expr.args[-1].cond != sp.true or not all(self.separable(p.cond) for p in expr.args):
             raise _Coupled
         self._doubtful = True
         result = self.separate(expr.args[-1].expr)
@@ -230,10 +217,3 @@ class Separator:
         # A minimum may be a singular point, which is no place to sample.
         near = np.unique(np.concatenate(hints).round(8), axis=0) * (1 - 2e-9) + 0.7e-9
         return cross(partial(self.sample, expr, axes), axes, self.request, near)
-
-
-def _shape(expr: sp.Basic) -> Hashable:
-    """An expression of one symbol, whichever symbol that is."""
-    if expr.is_Symbol:
-        return None
-    return expr if expr.is_Atom else (expr.func, *map(_shape, expr.args))

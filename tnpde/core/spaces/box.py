@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import sympy as sp
@@ -13,6 +13,13 @@ from torch import Tensor
 from tnpde.core.limits import MAX_DIMENSION
 
 Groups = tuple[tuple[int, ...], ...]
+
+
+class Face(NamedTuple):
+    """The low (0) or high (1) end of an axis."""
+
+    axis: int
+    side: int
 
 
 class Box:
@@ -90,7 +97,9 @@ class Box:
     def from_unit(self, unit: np.ndarray, axes: Sequence[int]) -> np.ndarray:
         """The coordinates of unit points ``(n, len(axes))``. Only 0 and 1 land on a face."""
         low, high = self.low[list(axes)], self.high[list(axes)]
-        points = np.clip(low + (high - low) * unit, np.nextafter(low, high), np.nextafter(high, low))
+        points = np.clip(
+            low + (high - low) * unit, np.nextafter(low, high), np.nextafter(high, low)
+        )
         return np.where(unit == 0, low, np.where(unit == 1, high, points))
 
     def groups(self, groups: Sequence[Sequence[Any]] | None = None) -> Groups:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from functools import cached_property, lru_cache
-from typing import Any
+from functools import cached_property, lru_cache, partial
 
 import numpy as np
 import torch
@@ -34,16 +33,13 @@ class Features(ABC):
 
     def jet(self, x: Tensor, derivatives: Sequence[Derivative]) -> Tensor:
         """Several derivatives of the functions, as ``(len(derivatives), N, size)``."""
-        (partition,), coefficients = self.partitions, self.in_legendre().to(x)
+        (partition,), coefficients = self.partitions, self.coefficients.to(x)
         orders = (legendre.evaluate(partition, x[:, 0], len(axes)) for axes in derivatives)
         return torch.stack([order @ coefficients for order in orders])
 
     @cached_property
     def partitions(self) -> tuple[Partition, ...]:
         """For each axis, a partition on which the functions are polynomials to rounding error."""
-        return self.find_partitions()
-
-    def find_partitions(self) -> tuple[Partition, ...]:
         lines = np.random.default_rng(0).random((1 if self.dim == 1 else 4, self.dim))
 
         def along(axis: int, t: np.ndarray) -> np.ndarray:
@@ -52,25 +48,22 @@ class Features(ABC):
             return self.on_host(points.reshape(-1, self.dim)).numpy().reshape(len(t), -1)
 
         probes = np.linspace(0, 1, 514)[1:-1] if self.dim == 1 else None
-        axes = range(self.dim)
-        return tuple(resolve(lambda t, a=a: along(a, t), probes=probes).partition for a in axes)  # type: ignore[misc]
+        samplers = (partial(along, axis) for axis in range(self.dim))
+        return tuple(resolve(sampler, probes=probes).partition for sampler in samplers)
 
     def on_host(self, x: np.ndarray) -> Tensor:
         """``values`` in float64 on the CPU, without gradients."""
         with torch.no_grad():
             return self.values(torch.from_numpy(x))
 
-    def in_legendre(self) -> Tensor:
+    @cached_property
+    def coefficients(self) -> Tensor:
         """Coefficients ``(m_1, ..., m_dim, size)`` in the Legendre bases of the partitions."""
         nodes = np.meshgrid(*(part.rule[0] for part in self.partitions), indexing="ij")
         block = self.on_host(np.stack(nodes, -1).reshape(-1, self.dim)).unflatten(0, nodes[0].shape)
         for axis, part in enumerate(self.partitions):
             block = torch.tensordot(legendre.analysis(part), block, ([1], [axis])).movedim(0, axis)
         return block
-
-    def to(self, *args: Any, **kwargs: Any) -> Features:
-        """Features without state work wherever their points are."""
-        return self
 
 
 class Legendre(Features):
@@ -86,7 +79,8 @@ class Legendre(Features):
         (partition,) = self.partitions
         return torch.stack([legendre.evaluate(partition, x[:, 0], len(d)) for d in derivatives])
 
-    def in_legendre(self) -> Tensor:
+    @cached_property
+    def coefficients(self) -> Tensor:
         return torch.from_numpy(np.eye(self.size))
 
 
@@ -122,7 +116,7 @@ class Combination(Features):
             inner, matrix = inner.inner, inner.matrix.to(matrix) @ matrix
         self.inner: Features = inner
         self.matrix: Tensor = matrix
-        self.size, self.dim = matrix.shape[1], inner.dim
+        self.size, self.dim, self.partitions = matrix.shape[1], inner.dim, inner.partitions
 
     def values(self, x: Tensor) -> Tensor:
         return self.inner.values(x) @ self.matrix.to(x)
@@ -130,9 +124,8 @@ class Combination(Features):
     def jet(self, x: Tensor, derivatives: Sequence[Derivative]) -> Tensor:
         return self.inner.jet(x, derivatives) @ self.matrix.to(x)
 
-    def find_partitions(self) -> tuple[Partition, ...]:
-        return self.inner.partitions
-
-    def in_legendre(self) -> Tensor:
-        matrix = self.matrix.cpu()
-        return matrix if isinstance(self.inner, Legendre) else self.inner.in_legendre() @ matrix
+    @cached_property
+    def coefficients(self) -> Tensor:
+        if isinstance(self.inner, Legendre):
+            return self.matrix
+        return self.inner.coefficients.to(self.matrix) @ self.matrix

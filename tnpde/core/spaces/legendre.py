@@ -31,7 +31,9 @@ class _Polynomials(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, count: int) -> Tensor:
-        angles = torch.acos((2 * x - 1).clamp(-1, 1))[:, None] * torch.arange(count, device=x.device)
+        angles = torch.acos((2 * x - 1).clamp(-1, 1))[:, None] * torch.arange(
+            count, device=x.device
+        )
         values = angles.cos_() @ _tables(count)[0].to(x)
         ctx.save_for_backward(values)
         return values

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tnpde.core.tensors.plans import contract
+from tnpde.core.tensors.train import normalized
 
 
 class Strand(NamedTuple):
@@ -57,21 +58,24 @@ class SparseCore:
         core = identity.new_zeros(self.left, *identity.shape, self.right)
         for rows, columns, weight, entry in self.blocks:
             if entry is None:
-                core[rows, ..., columns].diagonal(dim1=0, dim2=-1).add_(weight * identity[..., None])
+                core[rows, ..., columns].diagonal(dim1=0, dim2=-1).add_(
+                    weight * identity[..., None]
+                )
             else:
                 core[rows, ..., columns] += weight * entry
         return core
 
-    def push(self, edge: Tensor, core: Tensor, size: int) -> Tensor:
+    def push(self, edge: Tensor, core: Tensor, size: int, mass: Tensor | None = None) -> Tensor:
         """Carry an edge ``(R, a, r)`` over a core ``(r, n, s)``, giving ``(S, a, size, s)``.
 
-        Only the first ``size`` rows and the first ``n`` columns of each matrix take part.
+        Only the first ``size`` rows and the first ``n`` columns of each matrix take part. A ``mass``
+        matrix takes the place of the identity.
         """
         incoming = torch.tensordot(edge, core.mT, 1)  # (R, a, s, n)
         outgoing = core.new_zeros(self.right, *incoming.shape[1:3], size)
         for rows, columns, weight, entry in self.blocks:
             if entry is None:
-                part = incoming[rows, :, :, :size]
+                part = incoming[rows, :, :, :size] if mass is None else incoming[rows] @ mass.T
             elif entry.shape[0] == entry.shape[3] == 1:
                 part = incoming[rows] @ entry[0, :size, : core.shape[1], 0].T
             else:
@@ -82,6 +86,19 @@ class SparseCore:
 
 IDENTITY = SparseCore(1, 1, (Block(slice(0, 1), slice(0, 1), 1.0, None),))
 Operator = Sequence[SparseCore]
+
+
+def bilinear(
+    operator: Operator, cores: Sequence[Tensor], masses: Sequence[Tensor] | None = None
+) -> tuple[Tensor, Tensor]:
+    """The operator between the functions on a train's open leg: a matrix, and its log scale."""
+    edge, log = cores[0].new_ones(1, 1, 1), cores[0].new_zeros(())
+    for k in reversed(range(len(cores))):
+        core = cores[k].transpose(0, 2)
+        pushed = operator[k].flipped().push(edge, core, core.shape[1], masses and masses[k])  # type: ignore[arg-type]
+        edge, gain = normalized(core.flatten(0, 1).T @ pushed.flatten(1, 2), keep=0)
+        log = log + gain
+    return edge[0], log
 
 
 def weave(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -30,6 +31,19 @@ def rank_within(squares: Tensor, budget: float | Tensor) -> int:
     return max(1, int((squares.flip(0).cumsum(0) > budget).sum()))
 
 
+def _compressed(train: Train) -> tuple[Train, list[Tensor | None]]:
+    """A sum in an orthonormal basis of just the part of each mode that it uses; and the bases."""
+
+    def basis(core: Tensor) -> Tensor | None:
+        if train.terms < 8 or core.shape[2] < 16:
+            return None
+        vectors, values = left_singular(normalized(core.mT.flatten(0, 2))[0].T)
+        return vectors[:, : rank_within(values**2, 1e-31 * values.square().sum())]
+
+    bases = shared(basis, train.cores)
+    return train.mapped(shared(lambda b: None if b is None else b.T, bases)), bases
+
+
 def _right_factors(train: Train) -> tuple[list[Tensor], list[Tensor], Tensor]:
     """Orthogonalise from the right, keeping only the triangular factors.
 
@@ -54,11 +68,12 @@ def _right_factors(train: Train) -> tuple[list[Tensor], list[Tensor], Tensor]:
     return factors[::-1], [log.exp() for log in reversed(logs)], norms
 
 
-def rounded(train: Train, tol: float = LOSSLESS, max_rank: int | None = None) -> Train:
+def rounded(train: Train, tol: float = LOSSLESS, max_ranks: Sequence[int] = ()) -> Train:
     """One train within relative ``tol`` of the sum, with ranks as low as that allows.
 
     All cores but the last are left-orthogonal, and the log weight is the log norm.
     """
+    train, bases = _compressed(train)
     factors, divisors, norms = _right_factors(train)
     top = norms.max().nan_to_num(neginf=0.0)
     carry = (norms - top).exp()[:, None, None]  # (K, new rank, old rank)
@@ -73,49 +88,88 @@ def rounded(train: Train, tol: float = LOSSLESS, max_rank: int | None = None) ->
         basis = block.transpose(0, 1).flatten(1) @ factor.flatten(0, 1)
         if len(cores) < len(train.cores) - 1:
             vectors, values = left_singular(basis)
-            basis = vectors[:, : rank_within(values**2, budget)][:, :max_rank]
+            limit = max_ranks[len(cores)] if max_ranks else None
+            basis = vectors[:, : rank_within(values**2, budget)][:, :limit]
             carry = basis.T @ block
         cores.append(basis.reshape(-1, core.shape[2], basis.shape[1]))
     norm = cores[-1].norm()
     cores[-1] = cores[-1] / norm.masked_fill(norm == 0, 1.0)
-    return Train.of(cores, top + norm.log())
+    return Train.of(cores, top + norm.log()).mapped(bases)
 
 
-def log_norm(train: Train) -> float:
-    """The log of the Frobenius norm, accurate even where the terms cancel."""
+def rounded_sum(trains: Sequence[Train], tol: float = LOSSLESS) -> Train:
+    """The sum of many trains, rounded a few at a time so that the ranks stay low on the way."""
+    while len(trains) > 1:
+        step = max(2, min(8, 200 // max(train.terms * max(train.ranks) for train in trains)))
+        trains = [
+            rounded(Train.stack(trains[k : k + step]), tol) for k in range(0, len(trains), step)
+        ]
+    return trains[0]
+
+
+def term_norms(train: Train) -> Tensor:
+    """The log norm of each term, without its weight."""
+    if max(train.ranks) > 1:
+        return log_term_norms(train.cores)
+    return torch.stack(shared(lambda core: core.flatten(1).norm(dim=1), train.cores)).log().sum(0)
+
+
+def _log_gram_noise(train: Train, log_size: float) -> float:
+    """The smallest relative norm that an expanded square still shows, as a logarithm."""
+    return math.log(4e-16 * (len(train.cores) + abs(log_size))) / 2
+
+
+def log_norm(train: Train, log_floor: float = -math.inf) -> float:
+    """The log of the Frobenius norm, accurate even where the terms cancel each other.
+
+    A norm below ``exp(log_floor)`` may be overestimated up to there, which can save time.
+    """
+    bound = float((term_norms(train) + train.log_weights).logsumexp(0))
+    if train.terms == 1 or bound == -math.inf:
+        return bound
     mantissa, log = inner(train, train)
-    if mantissa > 0:
-        estimate = float(mantissa.log() + log) / 2
-        # Expanding the square loses twice the digits that cancel. A single train may cancel
-        # within itself, but only if it was built as a difference and has not been rounded.
-        terms = log_term_norms(train.cores) + train.log_weights
-        if estimate > float(terms.logsumexp(0)) - 4:
-            return estimate
-    factors, _, norms = _right_factors(train)
+    # Expanding the square is quick, but loses twice the digits that cancel.
+    estimate = float(mantissa.abs().log() + log) / 2
+    noise = bound + _log_gram_noise(train, bound)
+    if estimate > bound - 4 or log_floor > noise:
+        return max(estimate, noise)
+    factors, _, norms = _right_factors(_compressed(train)[0])
     top = norms.max().nan_to_num(neginf=0.0)
     return float(top + ((norms - top).exp()[:, None, None] * factors[0]).sum(0).norm().log())
 
 
-def distance(train: Train, reference: Train) -> float:
-    """``‖train - reference‖ / ‖reference‖``; zero between two zeros."""
-    gap = log_norm(Train.stack([train, reference.scaled(-1)]))
-    return 0.0 if gap == -math.inf else math.exp(min(700.0, gap - log_norm(reference)))
+def distance(train: Train, reference: Train, floor: float = 0.0) -> float:
+    """``‖train - reference‖ / ‖reference‖``, or a bound of it below ``floor``. Zero for zeros."""
+    size = log_norm(reference)
+    log_floor = size + math.log(floor) if floor else -math.inf
+    if max(*train.ranks, *reference.ranks) > 1 and max(train.terms, reference.terms) > 1:
+        # Stacking would pad many terms to the larger ranks.
+        own = log_norm(train)
+        if log_floor > size + _log_gram_noise(train, size) + 1 and abs(own - size) < 1:
+            mantissa, log = inner(train, reference)
+            square = 1 + math.exp(2 * (own - size)) - 2 * mantissa * (log - 2 * size).exp()
+            return math.sqrt(max(float(square), 0.0) + math.exp(2 * _log_gram_noise(train, size)))
+        train, reference = rounded(train), rounded(reference)
+    gap = log_norm(Train.stack([train, reference.scaled(-1)]), log_floor)
+    return 0.0 if gap == -math.inf else math.exp(min(700.0, gap - size))
 
 
 def profiles(train: Train) -> list[Tensor]:
     """For each site, columns ``(n, m)`` that span its mode, weighted by their importance.
 
-    A linear map ``E`` on the mode changes the tensor by at most ``‖E @ columns‖`` times the sum
-    of the norms of the terms. For a single train the bound is an equality.
+    A linear map ``E`` on the mode changes the tensor by ``‖E @ columns‖`` times its norm. For
+    several terms with dense bonds that is a bound, times the sum of their norms.
     """
-    shares = (log_term_norms(train.cores) + train.log_weights).softmax(0).nan_to_num().sqrt()
+    shares = (term_norms(train) + train.log_weights).softmax(0).nan_to_num()
+    if max(train.ranks) == 1:
+        return _product_profiles(
+            shared(lambda core: normalized(core.flatten(1))[0], train.cores), shares
+        )
 
     def columns(block: Tensor) -> Tensor:
-        block = normalized(block)[0] * shares[:, None, None, None]
+        block = normalized(block)[0] * shares.sqrt()[:, None, None, None]
         return block.movedim(2, 0).flatten(1)
 
-    if max(train.ranks) == 1:
-        return shared(columns, train.cores)
     rights = [train.log_weights.new_ones(train.terms, 1, 1)]
     for core in train.cores[:0:-1]:
         rights.append(normalized(triangle((core @ rights[-1][:, None]).flatten(2)))[0])
@@ -125,6 +179,21 @@ def profiles(train: Train) -> list[Tensor]:
         result.append(triangle(columns(block @ right[:, None])))
         left = normalized(triangle(block.flatten(1, 2).mT).mT)[0]
     return result
+
+
+def _product_profiles(factors: list[Tensor], shares: Tensor) -> list[Tensor]:
+    if len(shares) == 1:
+        return shared(lambda factor: factor.T * shares, factors)
+    grams = shared(lambda factor: factor @ factor.T, factors)
+    lefts = accumulate(grams, torch.mul, initial=torch.outer(shares, shares))
+    rights = list(accumulate(grams[:0:-1], torch.mul, initial=torch.ones_like(grams[0])))
+    known: dict[int, Tensor] = {}
+    for factor, left, right in zip(factors, lefts, reversed(rights), strict=False):
+        if id(factor) not in known:
+            values, vectors = torch.linalg.eigh(left * right)
+            root = vectors * (values.abs() + 1e-16 * values[-1]).sqrt()
+            known[id(factor)] = normalized(factor.T @ root, keep=0)[0]
+    return [known[id(factor)] for factor in factors]
 
 
 def permuted(train: Train, order: Sequence[int]) -> Train:

@@ -80,6 +80,10 @@ class Train:
         """This train with a matrix ``(m, n)`` applied to each mode; None leaves a mode alone."""
         return Train(tuple(shared(on_mode, matrices, self.cores)), self.log_weights)
 
+    def mirrored(self) -> Train:
+        """The same train, read from the other end."""
+        return Train(tuple(core.transpose(1, 3) for core in self.cores[::-1]), self.log_weights)
+
     def selected(self, terms: Tensor) -> Train:
         """The sum of some of the terms."""
         return Train(tuple(shared(lambda core: core[terms], self.cores)), self.log_weights[terms])
@@ -136,9 +140,10 @@ def normalized(block: Tensor, keep: int = 1) -> tuple[Tensor, Tensor]:
     The factor is a constant to autograd, so ``block · exp(log)`` keeps its gradient. A block of
     zeros stays as it is.
     """
-    norms = torch.linalg.vector_norm(block.detach().flatten(keep), dim=-1)
-    norms = norms.masked_fill(norms == 0, 1.0)
-    return block / norms.view(norms.shape + (1,) * (block.ndim - keep)), norms.log()
+    legs = tuple(range(keep, block.ndim))
+    norms = torch.linalg.vector_norm(block.detach(), dim=legs, keepdim=True)
+    norms.clamp_(min=torch.finfo(block.dtype).tiny ** 0.5)
+    return block / norms, norms.log().view(block.shape[:keep])
 
 
 def log_sum(values: Tensor, logs: Tensor, dim: int = -1) -> tuple[Tensor, Tensor]:
@@ -153,7 +158,15 @@ def inner(a: Train, b: Train) -> tuple[Tensor, Tensor]:
     gram = a.log_weights.new_ones(a.terms, b.terms, 1, 1)
     logs = a.log_weights[:, None] + b.log_weights
     for site, (x, y) in enumerate(zip(a.cores, b.cores, strict=True)):
-        gram = contract("klab,kanc,lbnd->klcd", gram, x, y)
+        if x.shape[1] == x.shape[3] == y.shape[1] == y.shape[3] == 1:
+            gram = gram * (x.flatten(1) @ y.flatten(1).T)[:, :, None, None]
+        elif a.terms > 1 and b.terms > 1:  # one large product beats many small ones
+            pairs = torch.tensordot(x, y, ([2], [2]))  # (K, r, s, L, r', s')
+            gram = (
+                (pairs * gram.transpose(1, 2)[:, :, None, :, :, None]).sum((1, 4)).transpose(1, 2)
+            )
+        else:
+            gram = contract("klab,kanc,lbnd->klcd", gram, x, y)
         if site % 4 == 0:
             gram, log = normalized(gram, keep=2)
             logs = logs + log

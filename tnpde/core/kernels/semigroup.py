@@ -1,0 +1,121 @@
+"""The inverse of a Kronecker sum as an operator train.
+
+For ``L = Σ L_i``, with each ``L_i`` on one axis and the spectrum in the right half plane,
+``L⁻¹ = ∫ ⊗ exp(-t L_i) dt``. The trapezoid rule in ``log t`` turns that into a sum of products
+whose length does not depend on the dimension.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tnpde.core.tensors.pencils import Pencil
+from tnpde.core.tensors.plans import shared
+from tnpde.core.tensors.train import Train, normalized, on_mode
+
+Flow = tuple[Tensor, Tensor]  # cores, and the log of a factor for each
+
+
+@dataclass(frozen=True)
+class Times:
+    """The times ``2^(k / density)`` for ``k`` in ``steps``, after a first time of zero that
+    stands for all the earlier ones."""
+
+    density: float
+    steps: range
+
+    @classmethod
+    def between(cls, first: float, last: float, density: float) -> Times:
+        low, high = (density * math.log2(t) for t in (first, last))
+        return cls(density, range(math.floor(low), math.ceil(high) + 1))
+
+    @cached_property
+    def values(self) -> np.ndarray:
+        return np.r_[0.0, 2.0 ** (np.array(self.steps) / self.density)]
+
+    @cached_property
+    def log_weights(self) -> np.ndarray:
+        step = math.log(2) / self.density
+        return np.log(step * np.r_[self.values[1] / math.expm1(step), self.values[1:]])
+
+
+def density_for(tol: float) -> float:
+    """Times an octave that give ``1/λ`` to ``tol``. The error is ``2|Γ(1 + 2πi/step)|``."""
+    return math.log(2) * math.log(25 / tol) / math.pi**2
+
+
+def flow(pencil: Pencil, times: Times, core: Tensor, symmetric: bool) -> Flow:
+    """``exp(-t L) core`` at all the times: ``(T, ..., n, s)``, and the log factors ``(T,)``."""
+    t = core.new_tensor(times.values)
+    if symmetric:
+        lowest, basis = pencil.values.min(), pencil.vectors
+        # Clamped, because subnormal numbers are slow in every product that follows.
+        decay = (t[:, None] * (lowest - pencil.values)).clamp(min=-150.0).exp()
+        modes = on_mode(None if basis is None else basis.T, core)
+        return on_mode(
+            basis, decay.view(len(t), *[1] * (core.ndim - 2), -1, 1) * modes
+        ), -t * lowest
+    cores, logs = [core] * len(t), [0.0] * len(t)
+    for step, matrix, log in _squared(pencil, times):
+        cores[step], logs[step] = on_mode(matrix, core), log
+    return torch.stack(cores), core.new_tensor(logs)
+
+
+def _squared(pencil: Pencil, times: Times) -> Iterator[tuple[int, Tensor, float]]:
+    """``exp(-t L)`` by repeated squaring, each time an octave later than the one before.
+
+    Advection makes ``L`` far from normal, so its eigenvectors are of no use. While the
+    exponential is near the identity, its difference from it is squared, which keeps the digits
+    of the slow modes.
+    """
+    matrix, density = pencil.stiffness, int(times.density)
+    eye = torch.diag(matrix.new_ones(len(matrix)))
+    safe = math.floor(density * math.log2(1e-2 / float(matrix.abs().sum(1).max()))) - density
+    first = min(safe, times.steps.start)
+    for start in range(first, first + density):
+        scaled = -(2.0 ** (start / density)) * matrix
+        power, log, offset = scaled / 7, 0.0, True
+        for order in range(6, 0, -1):
+            power = scaled @ (eye + power) / order
+        for step in range(start, times.steps.stop, density):
+            if offset and not 0.25 < float((eye + power).norm()) < 2 * len(eye):
+                power, offset = eye + power, False
+            if not offset:
+                power, gain = normalized(power, keep=0)
+                power, log = power * (power.abs() > 1e-100), log + float(gain)
+            if step in times.steps:
+                yield 1 + step - times.steps.start, eye + power if offset else power, log
+            power, log = torch.addmm(power, power, power, beta=2 * offset), 2 * log
+
+
+def flowed(pencil: Pencil, times: Times, core: Tensor, symmetric: bool) -> Flow:
+    """The flow of a train's core: a unit core for each time and term, and their log norms."""
+    cores, logs = flow(pencil, times, core, symmetric)
+    cores, norms = normalized(cores, keep=2)
+    return cores.flatten(0, 1), (norms + logs[:, None]).flatten()
+
+
+def integrated(flows: Sequence[Flow], times: Times, load: Train) -> Train:
+    """The exponential sum applied to a load, from the flows of its cores."""
+    cores, logs = zip(*flows, strict=True)
+    weights = load.log_weights.new_tensor(times.log_weights)[:, None] + load.log_weights
+    return Train(cores, weights.flatten() + torch.stack(logs).sum(0))
+
+
+def inverse(pencils: Sequence[Pencil], times: Times, symmetric: bool) -> Train:
+    """The exponential sum itself, with each matrix flattened into a mode."""
+
+    def site(pencil: Pencil) -> Flow:
+        eye = torch.diag(torch.ones_like(pencil.values))
+        matrices, logs = flow(pencil, times, eye, symmetric)
+        return matrices.flatten(1)[:, None, :, None], logs
+
+    cores, logs = zip(*shared(site, pencils), strict=True)
+    return Train(cores, logs[0].new_tensor(times.log_weights) + torch.stack(logs).sum(0))

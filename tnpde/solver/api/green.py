@@ -1,0 +1,163 @@
+"""``Green``: the solution operator of a PDE."""
+
+from collections.abc import Callable
+from typing import Any, overload
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tnpde.core.functions.fields import Field, as_field
+from tnpde.core.functions.function import Function
+from tnpde.core.kernels import semigroup
+from tnpde.core.kernels.low_rank import DecGreenNetTT, paired
+from tnpde.core.limits import AccuracyError
+from tnpde.core.spaces.features import Combination, Features
+from tnpde.core.tensors import export
+from tnpde.core.tensors.plans import shared
+from tnpde.core.tensors.train import Train
+from tnpde.solver.api.methods import Prepared
+from tnpde.solver.galerkin.adaptive import Report
+from tnpde.solver.galerkin.kernel import kernel
+from tnpde.solver.galerkin.refit import certificate, certified_error
+from tnpde.solver.galerkin.system import System
+from tnpde.solver.learning.loop import progress_bar
+
+
+class Green:
+    """The map from a source to the solution, to relative L2 error ``tol``.
+
+    It solves the PDE with its boundary data, so it is affine where those are not zero. It
+    refines itself for a source that needs it; results that it has returned do not change.
+    """
+
+    def __init__(
+        self, prepared: Prepared, solve: Callable[[Field, Report], Function], progress: bool | None
+    ) -> None:
+        self.pde, self.tol = prepared.pde, prepared.tol
+        self._prepared, self._solve, self._progress = prepared, solve, progress
+
+    @overload
+    def __call__(self, source: list[Any] | tuple[Any, ...]) -> list[Function]: ...  # type: ignore[overload-overlap]
+    @overload
+    def __call__(self, source: Any) -> Function: ...
+    def __call__(self, source: Any) -> Function | list[Function]:
+        """The solution for a source, or a list of them for a list. If one of a list fails, the
+        error's ``best`` is the list up to and with that one."""
+        if not isinstance(source, list | tuple):
+            return self._one(as_field(source, self.pde.domain, "The source"))
+        fields = [as_field(own, self.pde.domain, f"Source {k}") for k, own in enumerate(source)]
+        results: list[Function] = []
+        for field in fields:
+            try:
+                results.append(self._one(field))
+            except AccuracyError as error:
+                raise AccuracyError(f"{field.name}: {error}", [*results, error.best]) from None
+        return results
+
+    def _one(self, source: Field) -> Function:
+        with progress_bar(self._progress, None, "refine") as bar:
+
+            def report(estimate: float) -> None:
+                bar.set_postfix(error=f"{estimate:.1e}", refresh=False)
+                bar.update()
+
+            return self._solve(source, report)
+
+    def kernel(self, x: Any, y: Any) -> Tensor:
+        """Values ``(n,)`` of ``G(x, y)`` at pairs of points ``(n, d)``, each to relative ``tol``.
+
+        The operator must be a sum of one-axis operators with a positive spectrum. The values
+        carry no gradients.
+        """
+        like = torch.from_numpy(np.zeros(1))
+        first, second = paired(*(self.pde.domain.to_unit(p, like).detach() for p in (x, y)))
+        return kernel(self._prepared.solver().hierarchy, first.numpy(), second.numpy(), self.tol)
+
+    def _system(self) -> System:
+        solver = self._prepared.solver()
+        return solver.hierarchy.levels(solver.meshes).fine
+
+    @property
+    def features(self) -> list[Features]:
+        """For each axis, the orthonormal functions on the unit interval that ``to_tensorly`` uses."""
+        return shared(lambda b: Combination(b.inner, b.matrix[:, : b.free]), self._system().bases)
+
+    def to_tensorly(self, format: str = "tt") -> Any:
+        """The operator train at its present resolution, from a source's coefficients over
+        ``features`` to the solution's, for zero boundary data.
+
+        ``"tt"`` gives a ``TTMatrix``. ``"cp"`` keeps the bonds diagonal, as a ``CPTensor`` whose
+        modes are the flattened matrices.
+        """
+        export.check_format(format)
+        system, tol = self._system(), self.tol / 10
+        form, spectrum = system.form, system.spectrum
+        if not form.separable or not spectrum.decay:
+            raise ValueError(
+                "Only a sum of one-axis operators with a positive spectrum has its inverse as a "
+                "train. This G solves for each source instead."
+            )
+        density = semigroup.density_for(tol)
+        times = spectrum.times(
+            tol, density if form.symmetric else int(2 * density + spectrum.skewness**0.5) + 1
+        )
+        count, last = len(times.values), form.box.dim - 1
+        bonds = [count ** (1 + (format == "tt" and 0 < k < last)) for k in range(last + 1)]
+        remedy = (
+            "Use format='cp', which keeps the bonds diagonal." if format == "tt" else "Loosen tol."
+        )
+        export.check_size(zip(bonds, system.free, system.free, strict=True), remedy)
+        train = semigroup.inverse(system.pencils, times, form.symmetric).scaled(self.pde.sign)
+        return export.to_cp(train) if format == "cp" else export.to_tt_matrix(train)
+
+    def __repr__(self) -> str:
+        return f"Green({self.pde}, tol={self.tol:g})"
+
+
+class LearnedGreen(Green):
+    """A Green's function for one family of sources. Every answer is that of ``model``, and is
+    checked against an independent solve before it is returned."""
+
+    def __init__(self, prepared: Prepared, model: DecGreenNetTT, progress: bool | None) -> None:
+        super().__init__(prepared, self._checked, progress)
+        self.model = model
+
+    def _checked(self, source: Field, report: Report) -> Function:
+        solver, deadline = self._prepared.solver(), self._prepared.deadline()
+        result = self.model.function(source)
+        # A rough certificate is the quicker, and decides all but close cases.
+        for tol in (5 * self.tol, self.tol / 2):
+            reference, cause = certificate(solver, source, tol, deadline)
+            result = result.with_estimate(certified_error(result, reference, self.tol))
+            if result.error_estimate <= self.tol:
+                return result
+            if result.error_estimate - 2 * reference.error_estimate > self.tol:
+                cause = ""
+                break
+        outside = "the source is outside the family that G was learned on. Add it to the sources, or use tn.green"
+        raise AccuracyError.missed(result.error_estimate, self.tol, cause or outside, result)
+
+    def kernel(self, x: Any, y: Any) -> Tensor:
+        """Values of the projection of the true kernel onto the family. It has the model's rank,
+        and is not close to the true kernel at any point."""
+        return self.model.kernel(x, y)
+
+    @property
+    def features(self) -> list[Features]:
+        """Those of the modes of ``to_tensorly``."""
+        networks = [*list(self.model.trunk.networks)[::-1], *self.model.branch.networks]
+        return [network.frozen() for network in networks]
+
+    def to_tensorly(self, format: str = "tt") -> Any:
+        """The kernel's coefficients as a ``TTTensor``: the groups of ``x`` from the last to the
+        first, and then those of ``y``. The bond in the middle has the model's rank."""
+        export.check_format(format)
+        trunk, branch = self.model.trunk, self.model.branch
+        cores = [head.transpose(0, 2) for head in list(trunk.heads)[::-1]] + list(branch.heads)
+        log_scale = trunk.log_scale + branch.log_scale - self.pde.domain.log_volume
+        train = Train.of([core.detach() for core in cores], log_scale)
+        return export.to_cp(train) if format == "cp" else export.to_tt(train)
+
+    def __repr__(self) -> str:
+        return f"Green({self.pde}, tol={self.tol:g}, learned with rank {self.model.trunk.ranks[0]})"

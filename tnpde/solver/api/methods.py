@@ -1,0 +1,107 @@
+"""The choice of method: what a solve may use, and where it stops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, runtime_checkable
+
+import torch
+
+from tnpde.core.functions.fields import Field
+from tnpde.core.functions.function import Function
+from tnpde.core.limits import Deadline
+from tnpde.core.spaces.features import Features
+from tnpde.solver.galerkin.adaptive import Report, Solver
+from tnpde.solver.galerkin.families import Family, Neural, Sized
+from tnpde.solver.galerkin.refit import solve_in, unsuitable
+from tnpde.solver.problems.pde import PDE
+
+
+@runtime_checkable
+class Method(Protocol):
+    """A way to solve a PDE."""
+
+    def prepare(
+        self, pde: PDE, tol: float, device: torch.device, seed: int
+    ) -> Callable[[Field, Report], Function]:
+        """A function that meets ``tol`` for a source or raises ``AccuracyError``. It tells the
+        report each new error estimate, and may keep work from one source to the next."""
+
+
+@dataclass(frozen=True)
+class Galerkin:
+    """Galerkin's method on tensor trains.
+
+    Parameters
+    ----------
+    features : optional
+        By default, piecewise polynomials that adapt, and Fourier modes on smooth periodic axes;
+        for ``learn``, ``Neural()``. Otherwise ``Neural(...)``, or a callable from a size to your
+        own ``Features``.
+    max_rank : int
+        The largest rank that the alternating solver may use.
+    groups : list of list of int, optional
+        The axes of each core, up to three, for features other than the default.
+    time_limit : float, optional
+        Seconds after which a call gives up: by default 90 for one source, and 280 to learn.
+    """
+
+    features: Family | Callable[[int], Features] | None = None
+    max_rank: int = 256
+    groups: Sequence[Sequence[Any]] | None = None
+    time_limit: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.features is Neural:
+            raise TypeError("features takes an instance: Neural(), not Neural.")
+        if not (
+            self.features is None or isinstance(self.features, Family) or callable(self.features)
+        ):
+            raise TypeError(
+                f"features must be Neural(), or a callable from a size to Features, not {self.features!r:.60}."
+            )
+        if not (hasattr(self.max_rank, "__index__") and self.max_rank >= 1):
+            raise ValueError(f"max_rank must be a positive integer, not {self.max_rank!r}.")
+        if self.time_limit is not None and not self.time_limit > 0:
+            raise ValueError(
+                f"time_limit must be a positive number of seconds, not {self.time_limit!r}."
+            )
+
+    def prepare(self, pde: PDE, tol: float, device: torch.device, seed: int) -> Prepared:
+        return Prepared(self, pde, tol, device, seed)
+
+
+class Prepared:
+    """Galerkin's method, bound to a PDE. The first call sets it up, within its own time limit."""
+
+    def __init__(
+        self, method: Galerkin, pde: PDE, tol: float, device: torch.device, seed: int
+    ) -> None:
+        self.method, self.pde, self.tol, self.device, self.seed = method, pde, tol, device, seed
+        self.groups = pde.domain.groups(method.groups)
+        if method.features is None and method.groups is not None:
+            raise ValueError("groups needs features of several axes, such as features=Neural().")
+        if reason := unsuitable(pde, self.groups):
+            raise ValueError(reason)
+        self._solver: Solver | None = None
+
+    def deadline(self, default: float = 90.0) -> Deadline:
+        return Deadline(self.method.time_limit or default)
+
+    def solver(self, deadline: Deadline | None = None) -> Solver:
+        """The solver in the default features, which also certifies all others."""
+        if self._solver is None:
+            tol = self.tol if self.method.features is None else self.tol / 10
+            limit = deadline or self.deadline()
+            self._solver = Solver(
+                self.pde, tol, self.method.max_rank, self.device, self.seed, limit
+            )
+        return self._solver
+
+    def __call__(self, source: Field, report: Report) -> Function:
+        deadline, features = self.deadline(), self.method.features
+        if features is None:
+            return self.solver(deadline).solve(source, self.tol, deadline, report)
+        family = features if isinstance(features, Family) else Sized(features)
+        return solve_in(self.solver(deadline), source, family, self.groups, self.tol, deadline)

@@ -1,0 +1,148 @@
+"""``train``: the research level, at which the user builds the model and chooses how it learns."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tnpde.core.functions.fields import Field
+from tnpde.core.kernels.low_rank import LowRank
+from tnpde.core.kernels.model import Model
+from tnpde.core.limits import AccuracyError, Deadline
+from tnpde.solver.api.arguments import check_device, check_pde, check_sources
+from tnpde.solver.api.methods import Galerkin, Prepared
+from tnpde.solver.galerkin.refit import certificate
+from tnpde.solver.learning.descent import Factory, GaussNewton, GaussNewtonSteps, TorchSteps
+from tnpde.solver.learning.heads import Alternating, HeadSteps, why_not
+from tnpde.solver.learning.loop import Callback, History, Stepper, run
+from tnpde.solver.learning.losses import Energy, Loss, Objective, Residual
+from tnpde.solver.problems.pde import PDE
+
+_SECOND_ORDER = 20_000  # parameters times sources, up to which Gauss-Newton is the default
+
+
+@dataclass(frozen=True)
+class Training:
+    """How ``train`` goes about it.
+
+    Parameters
+    ----------
+    optimizer : optional
+        ``Alternating()``, ``GaussNewton()``, or a callable from parameters to a torch optimiser,
+        such as ``torch.optim.Adam``. The default is the first of these that suits the model.
+    loss : Residual or Energy, optional
+    steps : int, optional
+        The most steps to take.
+    patience : int, optional
+        How many validations in a row may fail to improve.
+    callbacks : list of callables
+        Each is given the history after every step, and stops training by returning true.
+    """
+
+    optimizer: Alternating | GaussNewton | Factory | None = None
+    loss: Loss | None = None
+    steps: int | None = None
+    patience: int | None = None
+    callbacks: Sequence[Callback] = field(default_factory=tuple)
+
+    def __post_init__(self) -> None:
+        named = isinstance(self.optimizer, Alternating | GaussNewton | None)
+        if not (named or callable(self.optimizer)) or self.optimizer in (Alternating, GaussNewton):
+            raise TypeError(
+                f"optimizer must be Alternating(), GaussNewton() or a callable from parameters to "
+                f"a torch optimiser, not {self.optimizer!r:.60}."
+            )
+        if not isinstance(self.loss, Residual | Energy | None):
+            raise TypeError(f"loss must be Residual() or Energy(), not {self.loss!r:.60}.")
+        for name, value in (("steps", self.steps), ("patience", self.patience)):
+            if value is not None and not (hasattr(value, "__index__") and value >= 0):
+                raise ValueError(f"{name} must be a whole number, not {value!r}.")
+
+
+def train(
+    model: Model,
+    pde: PDE,
+    sources: Any,
+    data: Any = None,
+    *,
+    method: Training | None = None,
+    device: Any = None,
+    progress: bool | None = None,
+    seed: int = 0,
+) -> History:
+    """Train a model in place, and return the history. Its error is reported, not enforced.
+
+    ``data`` are measurements, each ``(source, points, values)`` or ``(source, solution)``. With
+    no ``sources``, the model learns from them alone.
+    """
+    fields, data, method = (
+        check_sources(sources, check_pde(pde)),
+        list(data or ()),
+        method or Training(),
+    )
+    if not isinstance(model, Model) or not isinstance(method, Training):
+        wrong = method if isinstance(model, Model) else model
+        raise TypeError(f"train takes a tnpde model and method=Training(...), not {wrong!r:.60}.")
+    if model.box != pde.domain:
+        raise ValueError(f"The model lives on {model.box}, but the PDE on {pde.domain}.")
+    if not (fields or data):
+        raise ValueError("There are no sources and no data to train on.")
+    if device is not None:
+        model.to(check_device(device))
+    optimizer = method.optimizer or _default(model, pde, len(fields) + len(data), data, method.loss)
+    if isinstance(optimizer, Alternating) and (reason := why_not(model, pde, data)):
+        raise ValueError(reason)
+    model.impose(pde.boundary.zero_faces)
+    tol = optimizer.tol / 10 if isinstance(optimizer, Alternating) else 1e-8
+    prepared = Galerkin().prepare(pde, tol, model.like.device, seed)
+
+    stepper: Stepper
+    if isinstance(optimizer, Alternating):
+        stepper = HeadSteps(model, prepared.solver(), fields, optimizer, prepared.deadline(280.0))  # type: ignore[arg-type]
+    else:
+        if isinstance(model, LowRank):
+            model.bias.requires_grad_(pde.boundary.has_data)
+        objective = Objective(
+            model, prepared.solver().form, fields, data, method.loss or Residual(), seed
+        )
+        gauss_newton = isinstance(optimizer, GaussNewton)
+        stepper = (GaussNewtonSteps if gauss_newton else TorchSteps)(objective, optimizer)  # type: ignore[arg-type]
+    history = run(stepper, method.steps, method.patience, method.callbacks, progress)
+    if isinstance(stepper, HeadSteps):
+        history.error = stepper.error
+    else:
+        history.measure = _measure(model, prepared, fields, seed)
+    return history
+
+
+def _default(model: Model, pde: PDE, sources: int, data: Any, loss: Loss | None) -> Any:
+    if loss is None and why_not(model, pde, data) is None:
+        return Alternating()
+    small = sum(p.numel() for p in model.parameters()) * math.sqrt(sources) <= _SECOND_ORDER
+    return GaussNewton() if small and not isinstance(loss, Energy) else torch.optim.Adam
+
+
+def _measure(
+    model: Model, prepared: Prepared, sources: Sequence[Field], seed: int
+) -> Callable[[], float]:
+    """The model's answers as they are now, to be compared with certified ones on request."""
+    points = model.box.sample(2048, seed + 1)
+    with torch.no_grad():
+        answers = [model(points, source).double() for source in sources]
+    return lambda: max(map(partial(_error, prepared, points), sources, answers), default=math.nan)
+
+
+def _error(prepared: Prepared, points: Tensor, source: Field, answer: Tensor) -> float:
+    error, deadline = math.nan, Deadline(90.0)
+    for tol in (1e-3, 1e-6, 1e-9):
+        try:
+            exact = certificate(prepared.solver(), source, tol, deadline)[0](points)
+        except AccuracyError:
+            break
+        if (error := float((answer - exact).norm() / exact.norm())) > tol:
+            break
+    return error

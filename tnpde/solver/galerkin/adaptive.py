@@ -1,0 +1,206 @@
+"""The loop that refines until the error estimate meets the tolerance."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+
+from tnpde.core.functions.cross import Request
+from tnpde.core.functions.fields import Field, separated_source
+from tnpde.core.functions.function import Function
+from tnpde.core.functions.separated import Separated, add
+from tnpde.core.limits import MAX_FEATURES, MIN_TOLERANCE, AccuracyError, Deadline
+from tnpde.core.tensors.plans import shared
+from tnpde.solver.galerkin.hierarchy import Hierarchy
+from tnpde.solver.galerkin.levels import Comparison, Levels
+from tnpde.solver.galerkin.meshes import Mesh
+from tnpde.solver.galerkin.sensitivity import Sensitivity, data_size, no_solution, sensitivity
+from tnpde.solver.problems.pde import PDE
+from tnpde.solver.problems.weak_form import WeakForm
+
+Report = Callable[[float], None]  # is told each new error estimate
+
+_SAFETY = 2.0  # covers the richer space's error as long as that is at most 0.9 of the other's
+_MAX_STEPS = 60
+_KEPT_SIZE = 500  # a larger mesh serves one source, and would slow down the next
+_RESONANCE = (
+    "the problem is at or near a resonance, where the operator has an eigenvalue of zero and no "
+    "unique solution. Change the reaction or the domain"
+)
+
+
+class _Stopped(Exception):
+    """Refinement cannot go on, for the reason given."""
+
+
+class Solver:
+    """Solves one PDE in piecewise polynomials, and keeps what it has refined for the next source."""
+
+    def __init__(
+        self,
+        pde: PDE,
+        tol: float,
+        max_rank: int,
+        device: torch.device,
+        seed: int,
+        deadline: Deadline,
+    ) -> None:
+        self.pde, self.max_rank, self.device, self.seed = pde, max_rank, device, seed
+        self._prepare(max(tol, MIN_TOLERANCE), max(tol / 1e3, 1e-14), deadline)
+
+    def _prepare(self, tol: float, data_tol: float, deadline: Deadline) -> None:
+        self.data_tol = data_tol
+        self.form = WeakForm(self.pde, Request(data_tol, deadline=deadline, seed=self.seed))
+        self.hierarchy = Hierarchy(self.form, tol, self.device)
+        self.meshes = self.hierarchy.start
+
+    def solve(
+        self, source: Field, tol: float, deadline: Deadline, report: Report = lambda error: None
+    ) -> Function:
+        """The solution to relative L2 error ``tol``, or ``AccuracyError``."""
+        run = _Run(self, source, tol if tol >= MIN_TOLERANCE else 1e-9, deadline, report)
+        try:
+            result = run.refine()
+            if result.error_estimate <= tol:
+                return result
+            cause = f"float64 rounding allows no tol below {MIN_TOLERANCE:g}. Loosen tol"
+        except _Stopped as stop:
+            cause = str(stop)
+        estimate = math.inf if run.best is None else run.best.error_estimate
+        raise AccuracyError.missed(estimate, tol, cause, run.best)
+
+
+class _Run:
+    """The refinement for one source."""
+
+    def __init__(
+        self, solver: Solver, field: Field, tol: float, deadline: Deadline, report: Report
+    ):
+        self.solver, self.field, self.tol = solver, field, tol
+        self.deadline, self.report = deadline, report
+        self.best: Function | None = None
+        self.request = Request(max(tol / 100, 1e-14), deadline=deadline, seed=solver.seed)
+
+    def refine(self) -> Function:
+        solver, tol = self.solver, self.tol
+        source, meshes = self._prepared(solver.meshes)
+        if source.is_zero and not (solver.form.values or solver.form.fluxes):
+            self._check_resonance(solver.hierarchy.levels(meshes))
+            self.best = Function.of(solver.form.box, source.to(solver.device))
+            return self.best
+        latest, estimates, inner = None, [math.inf] * 6, max(tol / 12, 1e-4)
+        for _ in range(_MAX_STEPS):
+            if (size := max(mesh.size for mesh in meshes)) > 0.75 * MAX_FEATURES:
+                raise _Stopped(
+                    f"an axis needs over {size:,} basis functions, the limit. Loosen tol"
+                )
+            levels = solver.hierarchy.levels(meshes)
+            if not self._check_resonance(levels):
+                meshes = shared(lambda mesh: mesh.enriched(), meshes)
+                continue
+            load = levels.fine.load(source)
+            swept = (compared := levels.by_sums(load, tol)) is None
+            compared = compared or levels.by_sweeps(
+                source, load, latest, inner, solver.max_rank, self.deadline
+            )
+            fixed = sensitivity(levels.fine, source, compared.log_norm)
+            estimate = _SAFETY * compared.gap + compared.algebraic + fixed.total
+            estimate = estimate if math.isfinite(estimate) else math.inf
+            latest = levels.fine.function(compared.train).with_estimate(estimate)
+            result = self._centred(latest, source) if solver.form.floating and swept else latest
+            if self.best is None or estimate <= self.best.error_estimate:
+                self.best = result
+            self.report(estimate)
+            if estimate <= tol:
+                solver.meshes = meshes if size <= _KEPT_SIZE else solver.meshes
+                return result
+
+            estimates.append(estimate)
+            if fixed.total > max(tol / 2, compared.gap):
+                source, meshes = self._sharpened(fixed, source, meshes)
+                continue
+            self._check_progress(compared, levels, estimates)
+            if not swept or compared.gap > 3 * inner or inner <= tol / 12:
+                target = max(tol / 8, inner if swept else 0.0)
+                meshes = solver.hierarchy.refined(meshes, levels, compared.train, target)
+            inner = max(tol / 12, min(inner, compared.gap / 300))
+        raise _Stopped("refinement did not converge. Loosen tol")
+
+    def _prepared(self, meshes: Sequence[Mesh]) -> tuple[Separated, list[Mesh]]:
+        """The source in separated form, and meshes that see it."""
+        form = self.solver.form
+        source = separated_source(self.field, self.request).scaled(form.pde.sign)
+        meshes = self.solver.hierarchy.resolving(meshes, [source], max(self.tol, source.error))
+        if form.floating and form.symmetric and (form.fluxes or not source.is_zero):
+            log_size, inflow, error = data_size(form, source)
+            if abs(inflow) > max(self.tol / 10, 10 * error, 1e-13):
+                raise no_solution(form.pde.sign * inflow * math.exp(min(log_size, 700)))
+            if abs(inflow) > self.tol / 1e6:
+                source = add([source, Separated.constant(-inflow, log_size)])
+        return source, meshes
+
+    def _centred(self, solution: Function, source: Separated) -> Function:
+        """A floating problem's solution with zero mean. The system puts any part of the source
+        that has no solution into the mean."""
+        form, mean = self.solver.form, solution.separated.mean()
+        excess = mean * self.solver.hierarchy.layout.anchor
+        certain = abs(mean) > 10 * solution.error_estimate * math.exp(solution.separated.log_norm)
+        if certain and abs(excess) > self.tol * math.exp(data_size(form, source)[0]):
+            raise no_solution(form.pde.sign * excess)
+        return solution - mean
+
+    def _sharpened(
+        self, fixed: Sensitivity, source: Separated, meshes: Sequence[Mesh]
+    ) -> tuple[Separated, list[Mesh]]:
+        """Approximate again, more closely, the data whose error is in the way."""
+        solver, tol = self.solver, self.tol
+        if fixed.rounding > tol / 4:
+            near = (
+                fixed.rounding > 1e-12 and solver.hierarchy.levels(meshes).fine.spectrum.lowest < 0
+            )
+            raise _Stopped(_RESONANCE if near else "float64 rounding allows no more. Loosen tol")
+        if fixed.source > fixed.operator:
+            name, error, asked = self.field.name, source.error, self.request.tol
+            self.request = replace(self.request, tol=max(error * tol / fixed.source / 10, 1e-14))
+            possible = error <= asked and self.request.tol < asked
+        else:
+            traces = (*solver.form.values, *solver.form.fluxes)
+            name, asked = fixed.culprit, solver.data_tol
+            error = max([solver.form.worst[0], *(trace.function.error for trace in traces)])
+            wanted = max(min(error, asked) * tol / fixed.operator / 10, 1e-14)
+            if possible := error <= 10 * asked and wanted < asked:
+                solver._prepare(tol, wanted, self.deadline)
+                meshes = solver.meshes
+        if not possible:
+            late = f" before time_limit={self.deadline.seconds:g} s ran out" * self.deadline.passed
+            raise _Stopped(
+                f"{name[0].lower() + name[1:]} could be approximated only to {error:.1e}{late}. It "
+                f"is noisy, oscillates too fast, or needs too high a rank, as does a jump or kink "
+                f"that does not follow the axes. Smooth it or loosen tol"
+            )
+        return self._prepared(meshes)
+
+    def _check_resonance(self, levels: Levels) -> bool:
+        """Whether the eigenvalue nearest zero has settled away from it. A source that does not
+        excite its mode would otherwise pass, with one solution of many."""
+        form, spectrum = self.solver.form, levels.fine.spectrum
+        if not (form.separable and form.symmetric) or spectrum.lowest > spectrum.scale / 2:
+            return True
+        if spectrum.gap <= max(4e-16 / min(self.tol, 1e-3), 1e-14) * spectrum.scale:
+            raise _Stopped(_RESONANCE)
+        return abs(levels.coarse.spectrum.gap - spectrum.gap) < spectrum.gap / 2
+
+    def _check_progress(self, compared: Comparison, levels: Levels, estimates: list[float]) -> None:
+        spectrum = levels.fine.spectrum
+        indefinite = spectrum.lowest < 0 and not self.solver.form.floating
+        hint = f"; or {_RESONANCE}" if indefinite else ""
+        if self.deadline.passed:
+            raise _Stopped(self.deadline.complaint + hint)
+        if compared.obstacle:
+            raise _Stopped(compared.obstacle + hint)
+        if min(estimates[-6:]) > 0.7 * min(estimates[:-6]):
+            raise _Stopped(
+                f"refinement stopped reducing the error, at a singularity or at rounding error. "
+                f"Loosen tol{hint}"
+            )

@@ -1,0 +1,271 @@
+"""The general solver: alternating sweeps that adapt the ranks (AMEn).
+
+Beside the solution it keeps a train of low rank that approximates the preconditioned residual,
+which is roughly the error. Each step solves for one core, truncates it, and widens its bond by
+that error's directions. The preconditioner is the inverse of the operator's separable part, which
+stays a Kronecker sum under projection and is inverted exactly there.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tnpde.core.limits import MAX_BYTES, Deadline
+from tnpde.core.tensors.operators import IDENTITY, Operator, SparseCore
+from tnpde.core.tensors.pencils import KroneckerInverse, Pencil
+from tnpde.core.tensors.plans import shared
+from tnpde.core.tensors.rounding import left_singular, rank_within, rounded
+from tnpde.core.tensors.train import Train
+from tnpde.solver.galerkin.local import LocalSystem, close
+
+_MAX_SWEEPS = 60
+
+
+@dataclass(frozen=True)
+class Equations:
+    """``operator @ x = Σ volume - operator @ lift``, on the first ``len(pencil.values)``
+    functions of each site.
+
+    ``pencils`` are the separable part; ``contrast`` is about how far it is from the whole, and
+    None says that they are equal. Its eigenvalues are kept ``floor`` away from zero.
+    """
+
+    operator: Operator
+    pencils: Sequence[Pencil]
+    volume: Sequence[Train]
+    lift: Train | None
+    floor: float
+    contrast: float | None
+    skew: bool  # whether the preconditioner needs the skew part
+
+
+class Outcome(NamedTuple):
+    """The solution, its relative algebraic error, and what stopped the sweeps short, if any."""
+
+    train: Train
+    error: float
+    obstacle: str | None
+
+
+class _Term:
+    """``weight · operator @ cores`` in the residual, as the current sweep's direction sees it."""
+
+    def __init__(self, weight: float, operator: Operator, cores: list[Tensor]) -> None:
+        self.weight, self.operator, self.cores = weight, list(operator), cores
+        self._mirror = shared(SparseCore.flipped, operator)[::-1]
+
+    def flip(self) -> None:
+        self.operator, self._mirror = self._mirror, self.operator
+        self.cores = [core.transpose(0, 2) for core in reversed(self.cores)]
+
+
+class _Frame:
+    """The projections of every term, and of the separable part, on a train's orthonormal cores.
+
+    Bonds up to the current site hold what lies to their left, and the others what lies right.
+    """
+
+    def __init__(self, terms: list[_Term], like: Tensor) -> None:
+        self.terms, bonds = terms, len(terms[0].cores) + 1
+        self.edges = [[like.new_ones(1, 1, 1)] * len(terms)] * bonds
+        self.pencils = [Pencil(like.new_zeros(1, 1))] * bonds
+
+    def push(self, k: int, term: int, size: int, core: Tensor | None = None) -> Tensor:
+        own = self.terms[term]
+        return own.operator[k].push(
+            self.edges[k][term], own.cores[k] if core is None else core, size
+        )
+
+    def close(self, k: int, pushed: Sequence[Tensor]) -> Tensor:
+        """The sum of the first terms, with this frame on the right of site ``k``."""
+        parts = zip(self.terms, pushed, self.edges[k + 1], strict=False)
+        return torch.stack([term.weight * close(p, edge) for term, p, edge in parts]).sum(0)
+
+    def advance(self, k: int, core: Tensor, pushed: Sequence[Tensor], site: Pencil) -> None:
+        columns = core.flatten(0, 1).T
+        self.edges[k + 1] = [columns @ part.flatten(1, 2) for part in pushed]
+        self.pencils[k + 1] = self.pencils[k].extended(site, core)
+
+    def flip(self) -> None:
+        self.edges.reverse()
+        self.pencils.reverse()
+
+
+class _Sweeper:
+    def __init__(self, equations: Equations, guess: Train, max_ranks: Sequence[int], seed: int):
+        self.equations, self.pencils = equations, list(equations.pencils)
+        self.max_ranks, self.rng = list(max_ranks), np.random.default_rng(seed)
+        self.mirrored = False
+        self.capped: int | None = None  # a bond that the last sweep would have made wider
+        self.discarded = 0.0  # the squared relative norm of what it truncated
+        cores, self.log_scale = rounded(guess).plain()
+        identity = [IDENTITY] * len(cores)
+        given = [(1.0, identity, train) for train in equations.volume]
+        given += [] if equations.lift is None else [(-1.0, equations.operator, equations.lift)]
+        self.terms = []
+        for sign, operator, train in given:
+            own, log = rounded(train).plain()
+            self.terms.append(_Term(sign * math.exp(log - self.log_scale), operator, own))
+        self.x = _Term(-1.0, equations.operator, cores)
+        self.terms.append(self.x)
+        self.solution, self.error = _Frame(self.terms, cores[0]), _Frame(self.terms, cores[0])
+
+        # The error starts along the guess: a random train is orthogonal to all in high dimension.
+        rows = 1
+        for k, core in enumerate(cores[:-1]):
+            start = core.new_zeros(rows, core.shape[1], 1)
+            start[0] = core[0, :, :1]
+            direction = self._widened(start, 4)
+            for frame, own_core in ((self.solution, core), (self.error, direction)):
+                frame.advance(k, own_core, self._pushed(frame, k, len(self.terms)), self.pencils[k])
+            rows = direction.shape[2]
+        self._flip()
+
+    def _flip(self) -> None:
+        for part in (*self.terms, self.solution, self.error):
+            part.flip()  # type: ignore[attr-defined]
+        self.pencils.reverse()
+        self.max_ranks.reverse()
+        self.mirrored = not self.mirrored
+
+    def _pushed(self, frame: _Frame, k: int, count: int) -> list[Tensor]:
+        return [frame.push(k, term, len(self.pencils[k].values)) for term in range(count)]
+
+    def _inverse(self, left: _Frame, k: int, right: _Frame) -> KroneckerInverse:
+        pencils = left.pencils[k], self.pencils[k], right.pencils[k + 1]
+        return KroneckerInverse(pencils, self.equations.floor, self.equations.skew)
+
+    def _widened(self, core: Tensor, rank: int) -> Tensor:
+        """An orthonormal core of the given rank that spans the leading columns of this one."""
+        rows, n, _ = core.shape
+        vectors = left_singular(core.flatten(0, 1))[0][:, :rank]
+        smooth = self.rng.standard_normal((rows, n, rank - vectors.shape[1]))
+        noise = core.new_tensor(smooth / np.arange(1, n + 1)[:, None] ** 2).flatten(0, 1)
+        return torch.linalg.qr(torch.cat([vectors, noise], 1)).Q.unflatten(0, (rows, n))
+
+    def _solve(self, k: int, loads: list[Tensor], tol: float) -> tuple[Tensor, float]:
+        """The core that solves its Galerkin equations, and how far the old one was from it."""
+        frame, core = self.solution, self.x.cores[k]
+        system = LocalSystem(frame.edges[k][-1], self.x.operator[k], frame.edges[k + 1][-1])
+        residual, inverse = frame.close(k, loads) - system(core), self._inverse(frame, k, frame)
+        if self.equations.contrast is None:
+            update, left = inverse(residual), 0.0
+        else:
+            reduction = max(1e-2 / self.equations.contrast, 1e-9)
+            floor = max(tol * reduction, 1e-16) * float(core.norm())
+            update, left = system.solve(residual, inverse, reduction, floor)
+        core = core + update
+        return core, (float(update.norm()) + left) / (float(core.norm()) or 1.0)
+
+    def _truncated(self, k: int, core: Tensor, tol: float) -> Tensor:
+        """The leading left singular vectors of a core.
+
+        A Galerkin solution errs in L2 by the square of what its space lacks in energy, so a rough
+        component is kept though it is small.
+        """
+        vectors, values = left_singular(core.flatten(0, 1))
+        sides = (self.solution.pencils[k], self.pencils[k], self.solution.pencils[k + 1])
+        left, own, right = (pencil.stiffness.diagonal().abs() for pencil in sides)
+        energy = (left[:, None] + own).flatten() @ vectors**2 * values**2
+        energy += (vectors.T @ core.flatten(0, 1)) ** 2 @ right
+        squares = values**2 + 10 * tol * energy * values[0] ** 2 / energy[0].clamp(min=1e-300)
+        rank = rank_within(squares, (max(tol, 1e-15) * values.norm()) ** 2)
+        if rank > self.max_ranks[k]:
+            self.capped = len(self.pencils) - 1 - k if self.mirrored else k + 1
+        rank = min(rank, self.max_ranks[k])
+        self.discarded += float(squares[rank:].sum() / squares.sum().clamp(min=1e-300))
+        return vectors[:, :rank]
+
+    def sweep(self, tol: float, deadline: Deadline) -> float:
+        """Solve for each core in turn. Returns the relative size of all the changes."""
+        sites, given = len(self.pencils), len(self.terms) - 1
+        tol, changes = tol / (4 * math.sqrt(sites)), []
+        self.capped, self.discarded = None, 0.0
+        for k in range(sites):
+            loads = self._pushed(self.solution, k, given)
+            core, change = (
+                (self.x.cores[k], math.inf) if deadline.passed else self._solve(k, loads, tol)
+            )
+            changes.append(change)
+            self.x.cores[k] = core
+            if k == sites - 1 or deadline.passed:
+                break
+            n, kept = core.shape[1], self._truncated(k, core, tol)
+            carry = kept.T @ core.flatten(0, 1)
+            self.x.cores[k] = (kept @ carry).view(core.shape)
+
+            residual = self.error.close(k, [*loads, self.solution.push(k, given, n)])
+            wanted = self._inverse(self.solution, k, self.error)(residual).flatten(0, 1)
+            wider, factor = torch.linalg.qr(torch.cat([kept, wanted], 1))
+            carry = factor[:, : len(carry)] @ carry
+            self.x.cores[k] = wider = wider.unflatten(0, core.shape[:2])
+            self.x.cores[k + 1] = torch.tensordot(carry, self.x.cores[k + 1], 1)
+
+            pushed = self._pushed(self.error, k, given + 1)
+            residual = self.error.close(k, [*pushed[:-1], pushed[-1] @ carry])
+            error = self._inverse(self.error, k, self.error)(residual)
+            self.error.advance(
+                k, self._widened(error, 3 + kept.shape[1] // 2), pushed, self.pencils[k]
+            )
+            self.solution.advance(
+                k, wider, [*loads, self.solution.push(k, given, n)], self.pencils[k]
+            )
+        self._flip()
+        return math.hypot(*changes)
+
+    def train(self) -> Train:
+        cores = self.x.cores
+        return Train.of(
+            [c.transpose(0, 2) for c in cores[::-1]] if self.mirrored else cores, self.log_scale
+        )
+
+
+def solve(
+    equations: Equations,
+    guess: Train,
+    tol: float,
+    max_ranks: Sequence[int],
+    deadline: Deadline,
+    seed: int = 0,
+) -> Outcome:
+    """Sweep until the solution changes by less than ``tol``, relative to its norm.
+
+    The guess must not be zero. ``max_ranks`` has one entry for each inner bond.
+    """
+    sweeper = _Sweeper(equations, guess, max_ranks, seed)
+    best, train, changes, obstacle = math.inf, guess, [math.inf] * 6, None
+    for _ in range(_MAX_SWEEPS):
+        # While the changes are large, the ranks need not serve the final accuracy.
+        working = max(tol, min(changes[-1], 1.0) * 1e-4)
+        change = sweeper.sweep(working, deadline)
+        if deadline.passed:
+            return Outcome(train, best, deadline.complaint)
+        if not math.isfinite(change):
+            return Outcome(train, best, "the discrete equations are singular")
+        # What is left after a change is the sum of all the later ones.
+        rate = min(change / changes[-1], 0.75) if changes[-1] else 0.0
+        best, train = (
+            max(change * max(1.0, rate / (1 - rate)), sweeper.discarded**0.5),
+            sweeper.train(),
+        )
+        changes.append(change)
+        if best <= tol and (len(changes) > 7 or len(guess.cores) == 1):
+            return Outcome(train, best, None)
+        stalled = min(changes[-3:]) > 0.7 * min(changes[:-3])
+        if sweeper.capped is not None and (stalled or change > changes[-2] / 2):
+            cap = max_ranks[sweeper.capped - 1]
+            obstacle = f"bond {sweeper.capped} reached max_rank={cap}. Raise max_rank or loosen tol"
+        elif 8 * sum(core.numel() for core in train.cores) > MAX_BYTES / 2:
+            obstacle = f"ranks of {max(train.ranks)} reached the memory limit. Loosen tol"
+        elif min(changes[-6:]) > 0.7 * min(changes[:-6]):
+            break
+        if obstacle:
+            return Outcome(train, best, obstacle)
+    return Outcome(train, best, "the sweeps stopped converging. Loosen tol")

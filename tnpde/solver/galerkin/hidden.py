@@ -1,0 +1,139 @@
+"""Training the last hidden layer of a core's network, with its head projected out."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tnpde.core.limits import Deadline
+from tnpde.core.spaces.jets import ACTIVATIONS, Jet
+from tnpde.core.spaces.networks import Perceptron
+from tnpde.solver.galerkin.targets import Target, ridge
+
+
+def empty(target: Target, span: Tensor) -> Perceptron:
+    """A tanh network with no hidden units yet."""
+    layer = target.nodes.new_zeros(target.dim, 0), target.nodes.new_zeros(1, 0)
+    return Perceptron([layer], "tanh", target.faces, span.cpu().double())
+
+
+def _candidates(
+    network: Perceptron, target: Target, rng: np.random.Generator
+) -> tuple[Tensor, Tensor]:
+    """Random units at every scale that the nodes resolve, most where the nodes are dense."""
+    count = int(np.clip(4 * len(target.nodes), 600, 2000))
+    at = rng.integers(len(target.nodes), size=count)
+    directions = rng.standard_normal((count, target.dim))
+    directions *= rng.random(directions.shape) ** (2 * (target.dim > 1))  # many near an axis
+    directions /= np.linalg.norm(directions, axis=1, keepdims=True)
+    steepest = 0.35 / np.linalg.norm(directions * target.spacings.numpy()[at], axis=1)
+    slopes = np.maximum(steepest, 2.0) ** np.sqrt(rng.random(count))
+    weight = directions * slopes[:, None]
+    bias = rng.standard_normal(count) * 0.7 - (weight * target.nodes.numpy()[at]).sum(1)
+    low, high = network.span.numpy()[:, 0]  # from unit coordinates to the network's own
+    weight = weight / (high - low)
+    return torch.from_numpy(weight.T.copy()), torch.from_numpy(bias - weight @ low)[None]
+
+
+def grown(
+    network: Perceptron, target: Target, tol: float, width: int, rng: np.random.Generator
+) -> Perceptron:
+    """Add the candidate that reduces the misfit most, until that is ``tol`` or the layer has
+    ``width`` units: the orthogonal greedy algorithm."""
+    weight, bias = _candidates(network, target, rng)
+    pool = target.columns(network.with_last(weight, bias))[:, 1:]
+    basis, residual, _ = target.fit(target.columns(network))
+    pool = torch.nn.functional.pad(
+        pool / pool.norm(dim=0).clamp(min=1e-300), (0, 0, 0, network.size)
+    )
+    for _ in range(2):
+        pool -= basis @ (basis.T @ pool)
+    chosen: list[int] = []
+    floor = ridge(target.tol) ** 2
+    while network.size - 1 + len(chosen) < width and residual.norm() > tol:
+        if len(chosen) % 8 == 0:  # the updates below drift
+            overlaps, squares = pool.T @ residual, pool.square().sum(0)
+        gains = overlaps.square().sum(1) / (squares.clamp(min=0) + 100 * floor)
+        gains[chosen] = 0
+        best = int(gains.argmax())
+        if gains[best] < 1e-4 * residual.square().sum():
+            break
+        chosen.append(best)
+        unit = pool[:, best] / math.sqrt(float(pool[:, best].square().sum()) + floor)
+        along, taken = unit @ pool, unit @ residual
+        pool.addr_(unit, along, alpha=-1)
+        residual = residual - torch.outer(unit, taken)
+        overlaps, squares = overlaps - torch.outer(along, taken), pool.norm(dim=0) ** 2
+    old_weight, old_bias = network.layers[-1]
+    return network.with_last(
+        torch.cat([old_weight, weight[:, chosen]], 1), torch.cat([old_bias, bias[:, chosen]], 1)
+    )
+
+
+def _sensitivities(network: Perceptron, target: Target) -> Tensor:
+    """How each unit's column changes with its weights and its bias: ``(rows, units, inputs + 1)``."""
+    seed = Jet.of(target.nodes, target.derivatives)
+    inputs, (weight, bias) = network.inputs(seed), network.layers[-1]
+    activation = ACTIVATIONS[network.activation]
+    slope = inputs.linear(weight.__rmatmul__, bias).through(lambda z, n: activation(z, n + 1)[1:])
+    slope = network.finished(seed, slope)
+    parts = [slope * inputs.linear(lambda h, k=k: h[..., k, None]) for k in range(len(weight))]  # type: ignore[misc]
+    return torch.stack([target.weighted(p.stacked(target.derivatives)) for p in (*parts, slope)], 2)
+
+
+def trained(
+    network: Perceptron, target: Target, tol: float, steps: int, deadline: Deadline
+) -> Perceptron:
+    """Damped Gauss-Newton on the misfit that the best head leaves (variable projection, with
+    Kaufman's Jacobian). Each unit touches one column, so the normal matrix is a Hadamard product."""
+    basis, residual, head = target.fit(target.columns(network))
+    damping, history = 1e-4, [float(residual.norm())]
+    for _ in range(steps):
+        if history[-1] <= tol or deadline.passed or network.size == 1:
+            break
+        moves = _sensitivities(network, target)
+        units, each = moves.shape[1:]
+        own = torch.einsum("rua,rub->uab", moves, moves)
+        moves = torch.nn.functional.pad(moves.flatten(1), (0, 0, 0, network.size))
+        moves -= basis @ (basis.T @ moves)
+        weights = head[1:].repeat_interleave(each, 0)
+        normal = (moves.T @ moves) * (weights @ weights.T)
+        gradient = ((moves.T @ residual) * weights).sum(1)
+        # Measured by its effect on the unit, a step means the same for steep and shallow ones.
+        own = own + torch.diag_embed(own.diagonal(dim1=1, dim2=2)) * 1e-14
+        metric = torch.block_diag(*(own / own[:, -1:, -1:].clamp(min=1e-200))) * history[-1] ** 2
+        for _ in range(12):
+            step, failed = torch.linalg.solve_ex(normal + damping * metric, gradient)
+            step = step.nan_to_num(0.0, 0.0, 0.0).view(units, each).T
+            weight, bias = network.layers[-1]
+            trial = network.with_last(weight + step[:-1], bias + step[-1:])
+            if not failed and _resolved(trial, network, target):
+                fit = target.fit(target.columns(trial))
+                if fit[1].norm() < history[-1]:
+                    network, (basis, residual, head), damping = trial, fit, damping / 4
+                    break
+            damping *= 5
+        history.append(float(residual.norm()))
+        if len(history) > 8 and history[-1] > 0.95 * history[-8]:
+            break
+    return network
+
+
+def _resolved(trial: Perceptron, network: Perceptron, target: Target) -> bool:
+    """Whether no unit has grown so steep that it turns between two nodes."""
+
+    def turns(own: Perceptron) -> Tensor:
+        inputs = own.inputs(Jet.of(target.nodes, target.derivatives))
+        z = inputs.linear(own.layers[-1][0].__rmatmul__, own.layers[-1][1])
+        change = (z.first * target.spacings.T[:, :, None]).norm(dim=0)
+        return (change * (z.value.abs() < 3 + change)).amax(0)
+
+    return bool((turns(trial) <= turns(network).clamp(min=1.0)).all())
+
+
+def filled(network: Perceptron, target: Target, width: int, rng: np.random.Generator) -> Perceptron:
+    """With arbitrary units added, where the useful ones ran out before the width did."""
+    missing = width + 1 - network.size
+    pairs = zip(network.layers[-1], _candidates(network, target, rng), strict=True)
+    return network.with_last(*(torch.cat([old, new[:, :missing]], 1) for old, new in pairs))

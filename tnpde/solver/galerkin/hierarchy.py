@@ -1,0 +1,144 @@
+"""The meshes of a problem's axes: where they start, and the systems on them."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tnpde.core.functions.separated import Separated
+from tnpde.core.spaces.basis import Basis, Constraints
+from tnpde.core.spaces.partition import Partition
+from tnpde.core.spaces.resolve import resolve
+from tnpde.core.tensors.plans import shared
+from tnpde.core.tensors.rounding import profiles, rounded, triangle
+from tnpde.core.tensors.train import Train
+from tnpde.solver.galerkin.levels import Levels
+from tnpde.solver.galerkin.meshes import Elements, Mesh, Modes
+from tnpde.solver.galerkin.system import Layout, System
+from tnpde.solver.problems.splitting import AxisForm
+from tnpde.solver.problems.weak_form import WeakForm
+
+_SHARED_SIZE = 400  # past this, axes with one operator but different data get their own meshes
+
+
+class Hierarchy:
+    """Axes with the same operator hold the same mesh object, and so share all its work."""
+
+    def __init__(self, form: WeakForm, tol: float, device: torch.device) -> None:
+        self.form, self.device = form, device
+        self.layout = Layout(form, form.box.groups())
+        self.constraints = [form.boundary.constraints([axis]) for axis in range(form.box.dim)]
+        self._bases = lru_cache(maxsize=16)(self._basis)
+        self._levels: tuple[tuple[Mesh, ...], Levels] | None = None
+
+        counts = Counter(self.layout.axes)
+        depth = -sum(n * own.extremes(trial=0, test=0)[0] for own, n in counts.items())
+        first = {own: k for k, own in enumerate(self.layout.axes)}
+        meshes = {own: self._first_mesh(own, axis, depth) for own, axis in first.items()}
+        data = [*form.coefficients, *(trace.function for trace in (*form.values, *form.fluxes))]
+        self.start = self.resolving([meshes[own] for own in self.layout.axes], data, tol)
+
+    def _first_mesh(self, own: AxisForm, axis: int, depth: float) -> Mesh:
+        """What the operator alone says: where its layers are, and how short its waves."""
+        coupling = (c for _, c, _ in self.form.terms if c is not None and not self.form.separable)
+        parts = (
+            c.partitions[c.axes.index(axis)]
+            for c in set(coupling)
+            if axis in c.axes and len(c.axes) > 1
+        )
+        elements = Elements(Partition(degrees=(6,)), tuple({x for p in parts for x in p.corners}))
+        diffusion = max(own.extremes(trial=1, test=1)[0], 1e-300)
+        backward, forward = own.extremes(trial=1, test=0)
+        periodic = axis in self.form.boundary.periodic
+        for side, speed in enumerate((-backward, forward)):
+            if speed > 20 * diffusion and not periodic:
+                elements = elements.graded(side, 8 * diffusion / speed)
+        mesh: Mesh = Modes(4, elements) if periodic else elements
+        if (wavenumber := math.sqrt(max(depth, 0.0) / diffusion)) > 6:
+            if periodic and wavenumber < 500:
+                return Modes(math.ceil(wavenumber / 5) + 4, elements)
+            waves = resolve(lambda t: np.cos(np.c_[wavenumber * t, wavenumber * t + 1.5]), 1e-9)
+            mesh = elements.resolving({waves.partition: waves.coefficients}, 1e-8)
+        return mesh
+
+    def resolving(
+        self, meshes: Sequence[Mesh], data: Iterable[Separated], tol: float
+    ) -> list[Mesh]:
+        """The meshes, refined until they see the given functions."""
+        seen: list[dict[int, tuple[Partition, Tensor]]] = [{} for _ in meshes]
+        for function in data:
+            if not function.is_constant:
+                columns = profiles(function.train)
+                for axis, part, own in zip(
+                    function.axes, function.partitions, columns, strict=True
+                ):
+                    seen[axis][id(own)] = part, own
+
+        def refined(mesh: Mesh, axes: list[int]) -> Mesh:
+            grouped: dict[Partition, list[Tensor]] = {}
+            for part, own in {key: entry for a in axes for key, entry in seen[a].items()}.values():
+                grouped.setdefault(part, []).append(own)
+            joined = {part: triangle(torch.cat(own, 1)) for part, own in grouped.items()}
+            share = math.sqrt(len(meshes) * sum(map(len, grouped.values())) or 1)
+            return mesh.resolving(joined, max(tol / share, 1e-14)) if joined else mesh
+
+        result = list(meshes)
+        for mesh, axes in _families(meshes):
+            common = refined(mesh, axes)
+            alone = common.size > max(_SHARED_SIZE, mesh.size)
+            if alone:
+                same: dict[tuple[int, ...], Mesh] = {}
+                for axis in axes:
+                    key = tuple(seen[axis])
+                    result[axis] = same[key] = same.get(key) or refined(mesh, [axis])
+            else:
+                for axis in axes:
+                    result[axis] = common
+        return result
+
+    def refined(
+        self, meshes: Sequence[Mesh], levels: Levels, solution: Train, tol: float
+    ) -> list[Mesh]:
+        """The meshes, refined where they miss part of the solution in the enriched ones."""
+        # The terms of an exponential sum have layers that cancel in the total. With dense
+        # bonds it takes rounding to show it, which for a long train costs more than it saves.
+        if solution.terms > 1 and max(solution.ranks) > 1 and len(meshes) <= 100:
+            solution = rounded(solution, tol / 100)
+        columns, result = profiles(solution), list(meshes)
+        for mesh, axes in _families(meshes):
+            distinct = list({id(columns[axis]): columns[axis] for axis in axes}.values())
+            profile = triangle(torch.cat(distinct, 1)) / math.sqrt(len(distinct))
+            raw = (levels.fine.bases[axes[0]].matrix @ profile).cpu()
+            better = mesh.refined(mesh.enriched(), raw, tol / math.sqrt(len(meshes)))
+            for axis in axes:
+                result[axis] = better
+        return result
+
+    def _basis(self, mesh: Mesh, constraints: Constraints) -> Basis:
+        return Basis(mesh.features(), constraints, self.device)
+
+    def system(self, meshes: Sequence[Mesh]) -> System:
+        keys = list(zip(meshes, self.constraints, strict=True))
+        bases = {key: self._bases(*key) for key in dict.fromkeys(keys)}
+        return System(self.layout, [bases[key] for key in keys])
+
+    def levels(self, meshes: Sequence[Mesh]) -> Levels:
+        """The systems on these meshes and on their enrichments. The last are kept."""
+        if self._levels is None or self._levels[0] != tuple(meshes):
+            levels = Levels(
+                self.system(meshes), self.system(shared(lambda m: m.enriched(), meshes))
+            )
+            levels.density = self._levels[1].density if self._levels else levels.density
+            self._levels = tuple(meshes), levels
+        return self._levels[1]
+
+
+def _families(meshes: Sequence[Mesh]) -> list[tuple[Mesh, list[int]]]:
+    families: dict[int, tuple[Mesh, list[int]]] = {}
+    for axis, mesh in enumerate(meshes):
+        families.setdefault(id(mesh), (mesh, []))[1].append(axis)
+    return list(families.values())

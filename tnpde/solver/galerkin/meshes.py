@@ -1,0 +1,183 @@
+"""One-axis spaces that adapt: piecewise polynomials in h and p, and Fourier modes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tnpde.core.spaces import legendre
+from tnpde.core.spaces.features import Combination, Features, Fourier, legendre_on
+from tnpde.core.spaces.partition import Partition, union
+from tnpde.core.spaces.resolve import resolve
+
+Profiles = Mapping[Partition, Tensor]  # columns of Legendre coefficients, of total norm one or so
+
+MIN_WIDTH = 1e-9  # below this, the roughest basis functions drown in rounding error
+_MAX_DEGREE = 40
+_GRADING = 0.2
+_MAX_MODES = 128
+
+
+@dataclass(frozen=True)
+class Elements:
+    """Continuous piecewise polynomials. ``interfaces`` are jumps of a coefficient that couples
+    axes; where two of them cross, the solution is singular."""
+
+    partition: Partition
+    interfaces: tuple[float, ...] = ()
+
+    @property
+    def size(self) -> int:
+        return sum(self.partition.degrees) + 1
+
+    def features(self) -> Features:
+        return Combination(legendre_on(self.partition), legendre.continuous(self.partition))
+
+    def _raised(self) -> Partition:
+        return self.partition.with_degrees(lambda degree: degree + 3 + degree // 5)
+
+    def enriched(self) -> Elements:
+        """A space whose error is a small part of this one's. At an interface that takes smaller
+        elements: against a strong singularity, higher degrees do next to nothing."""
+        own, cuts = self._raised(), []
+        for low, high in zip(own.breaks, own.breaks[1:], strict=False):
+            step = (high - low) / 16
+            cuts += [low + step] * (low in self.interfaces) + [high - step] * (
+                high in self.interfaces
+            )
+        return replace(self, partition=union(own, replace(Partition.at(cuts), corners=())))
+
+    def graded(self, point: float, width: float) -> Elements:
+        """With elements that shrink towards a break until they are ``width`` wide."""
+        levels = max(0, math.ceil(math.log(max(width, MIN_WIDTH)) / math.log(_GRADING)))
+        steps = _GRADING ** np.arange(1, levels + 1)
+        return self._with_breaks(np.r_[point - steps, point + steps], corners=False)
+
+    def _with_breaks(self, points: np.ndarray, corners: bool) -> Elements:
+        own = self.partition
+        kept = [p for p in points if abs(np.subtract(own.breaks, p)).min() > MIN_WIDTH]
+        extra = Partition.at(kept, gap=MIN_WIDTH)
+        return replace(self, partition=union(own, extra if corners else replace(extra, corners=())))
+
+    def resolving(self, data: Profiles, tol: float) -> Mesh:
+        """Refined until it sees the data. Two spaces that both miss a wave would agree on a
+        solution without it."""
+        corners = np.array([corner for part in data for corner in part.corners])
+        start = self._with_breaks(corners, corners=True).partition
+
+        def values(t: np.ndarray) -> np.ndarray:
+            x = torch.from_numpy(t)
+            return torch.cat([legendre.evaluate(p, x) @ c for p, c in data.items()], 1).numpy()
+
+        middles = [
+            np.array(part.breaks[:-1]) + part.widths * s for part in data for s in (0.3, 0.7)
+        ]
+        found = resolve(values, tol, start, np.concatenate(middles), _MAX_DEGREE, 1e3 * MIN_WIDTH)
+        return replace(self, partition=replace(found.partition, corners=start.corners))
+
+    def refined(self, richer: Mesh, profile: Tensor, tol: float) -> Mesh:
+        """Refined where it misses more than ``tol`` of a solution in the enriched space, and at
+        least where it misses most."""
+        assert isinstance(richer, Elements)
+        own, raised = self.partition, self._raised()
+        matrix = legendre.transfer(richer.partition, raised, profile)
+        blocks = (profile if matrix is None else matrix @ profile).split(
+            [p + 1 for p in raised.degrees]
+        )
+        tails = np.array(
+            [float(b[p + 1 :].norm()) for b, p in zip(blocks, own.degrees, strict=True)]
+        )
+        # What an element lacks in energy pollutes the whole solution, by its square.
+        slopes = legendre.projection(raised, raised, order=1) @ torch.cat(blocks)
+        errors = tails + (tails * np.array(own.degrees) ** 1.5 / own.widths) ** 2 / (
+            float(slopes.square().sum()) + 10 * float(profile.square().sum())
+        )
+        target = min(tol / math.sqrt(len(tails)), errors.max() / 4)
+        pieces: list[tuple[float, int]] = []
+        for k, (low, degree) in enumerate(zip(own.breaks, own.degrees, strict=False)):
+            if errors[k] <= max(target, errors.max() * 1e-4):
+                pieces.append((low, degree))
+                continue
+            singular = [end in (0, 1, *own.corners) for end in own.breaks[k : k + 2]]
+            cuts = _improve(blocks[k], degree, errors[k] / target, singular, own.widths[k])
+            pieces += [(low + cut * own.widths[k], new) for cut, new in cuts]
+        breaks, degrees = zip(*pieces, strict=True)
+        return replace(self, partition=Partition((*map(float, breaks), 1.0), degrees, own.corners))
+
+
+def _improve(
+    block: Tensor, degree: int, excess: float, singular: list[bool], width: float
+) -> list[tuple[float, int]]:
+    """The starts and degrees of the pieces that cut an element's error by the factor ``excess``.
+
+    The decay of the Legendre coefficients says what a higher degree would gain. Where they decay
+    slowly and the tail piles up at an end, a singularity or a layer sits there.
+    """
+    sizes = block.norm(dim=1).numpy()
+    tails = np.sqrt(np.cumsum(sizes[::-1] ** 2)[::-1]) + 1e-300
+    start = max(2, degree - 1 - degree // 5)
+    rate = math.log(tails[start] / tails[degree + 1]) / (degree + 1 - start)
+    wanted = degree + math.ceil(math.log(2 * excess) / max(rate, 1e-3))
+    near = wanted <= min(degree + 2 + degree // 4, _MAX_DEGREE)
+    if near or width * _GRADING < MIN_WIDTH:
+        return [(0.0, min(wanted, degree + 2 + degree // 4, _MAX_DEGREE))]
+    ends = legendre.polynomials(block.new_tensor([0.0, 1.0]), len(block))
+    heaps = (ends[:, start:] @ block[start:]).norm(dim=1).numpy()
+    # Terms of one sign at an end add up there; those of a smooth function do not.
+    piled = heaps > 0.6 * float(ends[1, start:].numpy() @ sizes[start:])
+    low, high = piled & singular & (heaps > heaps.max() / 3) & (rate < 1.0)
+    if low or high:
+        levels = 2 if excess > 300 and width * _GRADING**2 > MIN_WIDTH else 1
+        steps, inner = _GRADING ** np.arange(1, levels + 1), min(degree, 10)
+        outer = min(degree + 2, _MAX_DEGREE)
+        pieces = [(0.0, inner), *((s, inner) for s in steps[:0:-1])] if low else []
+        pieces.append((_GRADING if low else 0.0, outer))
+        return pieces + [(1 - s, inner) for s in steps if high]
+    if rate > 0.5 and degree < _MAX_DEGREE and wanted < 1.2 * _MAX_DEGREE:
+        return [(0.0, min(wanted, 2 * degree, _MAX_DEGREE))]
+    half = min(degree + 2, max(12, math.ceil(0.75 * degree)))
+    return [(0.0, half), (0.5, half)]
+
+
+@dataclass(frozen=True)
+class Modes:
+    """Fourier modes on a periodic axis. Where the data are not smooth and periodic, they give
+    way to ``fallback``."""
+
+    count: int
+    fallback: Elements
+
+    @property
+    def size(self) -> int:
+        return 2 * self.count + 1
+
+    def features(self) -> Features:
+        return Fourier(self.count)
+
+    def enriched(self) -> Modes:
+        return replace(self, count=self.count + 3 + self.count // 3)
+
+    def resolving(self, data: Profiles, tol: float) -> Mesh:
+        fallback = self.fallback.resolving(data, tol)
+        assert isinstance(fallback, Elements)
+        samples = max(8 * _MAX_MODES, 2 * max(part.size for part in data))
+        x = torch.from_numpy((np.arange(samples) + 0.5) / samples)
+        values = torch.cat([legendre.evaluate(part, x) @ c for part, c in data.items()], 1)
+        power = torch.fft.rfft(values, dim=0).abs().square().sum(1).numpy()
+        count = int((np.cumsum(power[::-1]) > tol**2 * power.sum()).sum())
+        own = fallback.partition
+        if count > min(_MAX_MODES, fallback.size) or own.corners or own.widths.min() < 0.02:
+            return fallback
+        return Modes(max(self.count, count), fallback)
+
+    def refined(self, richer: Mesh, profile: Tensor, tol: float) -> Mesh:
+        count = self.enriched().count + self.count // 3
+        return replace(self, count=count) if count <= _MAX_MODES else self.fallback
+
+
+Mesh = Elements | Modes

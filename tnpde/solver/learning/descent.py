@@ -1,0 +1,166 @@
+"""Steps on all of a model's parameters: by any torch optimiser, or by Gauss-Newton."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call, jacrev, vmap
+from torch.nn.utils import parameters_to_vector
+
+from tnpde.core.kernels.model import Model
+from tnpde.core.limits import MAX_BYTES
+from tnpde.solver.learning.collocation import Rows
+from tnpde.solver.learning.losses import Batch, Objective
+
+Factory = Callable[[Iterable[Tensor]], torch.optim.Optimizer]
+
+
+@dataclass(frozen=True)
+class GaussNewton:
+    """Levenberg-Marquardt steps on the sampled residuals, solved among the samples or among the
+    parameters, whichever are fewer. ``damping`` is the first one, relative to the curvature."""
+
+    damping: float = 1e-2
+
+
+class _Descent:
+    finished = False
+
+    def __init__(self, objective: Objective, rows_only: bool) -> None:
+        self.objective, self.model = objective, objective.model
+        self.parameters = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
+        self._held_out = objective.draw(rows_only, held_out=True)
+
+    def validate(self) -> float:
+        with torch.no_grad():
+            return float(self.objective(self._held_out))
+
+    def snapshot(self) -> Tensor:
+        return parameters_to_vector(self.parameters.values()).detach()
+
+    def restore(self, state: Tensor) -> None:
+        own = list(self.parameters.values())
+        with torch.no_grad():
+            for parameter, values in zip(own, state.split([p.numel() for p in own]), strict=True):
+                parameter.copy_(values.view_as(parameter))
+
+
+class TorchSteps(_Descent):
+    """Steps of a torch optimiser, each on fresh points. L-BFGS keeps its first."""
+
+    def __init__(self, objective: Objective, factory: Factory) -> None:
+        super().__init__(objective, rows_only=False)
+        self.optimizer = factory(list(self.parameters.values()))
+        if not isinstance(self.optimizer, torch.optim.Optimizer):
+            raise TypeError(
+                f"optimizer must make a torch optimiser, but made {self.optimizer!r:.60}."
+            )
+        self._fixed = objective.draw() if isinstance(self.optimizer, torch.optim.LBFGS) else None
+        self.steps, self.every, self.patience = (200, 2, 10) if self._fixed else (5000, 50, 20)
+
+    def step(self) -> float:
+        batch = self._fixed or self.objective.draw()
+
+        def closure() -> Tensor:
+            self.optimizer.zero_grad()
+            with torch.enable_grad():
+                loss = self.objective(batch)
+                loss.backward()
+            return loss.detach()
+
+        return float(self.optimizer.step(closure))  # type: ignore[arg-type]
+
+
+class _Row(nn.Module):
+    """One row's residuals, as a module whose parameters can be swapped."""
+
+    def __init__(self, model: Model, rows: Rows) -> None:
+        super().__init__()
+        self.model, self.rows = model, rows
+
+    def forward(self, codes: Tensor, *row: Tensor) -> Tensor:
+        return Rows(*(part[None] for part in row), *self.rows[3:]).residuals(self.model, codes)[0]  # type: ignore[call-arg]
+
+
+class GaussNewtonSteps(_Descent):
+    steps, every, patience = 150, 2, 12
+
+    def __init__(self, objective: Objective, options: GaussNewton) -> None:
+        super().__init__(objective, rows_only=True)
+        self.damping, self._scale = options.damping, 0.0
+        rows = sum(own.targets.numel() for own in objective.draw(rows_only=True).rows)
+        columns = sum(p.numel() for p in self.parameters.values())
+        if 8 * rows * columns > MAX_BYTES:
+            raise ValueError(
+                f"Gauss-Newton needs a Jacobian of {rows:,} by {columns:,}, past the memory limit. "
+                f"Use fewer points, smaller networks or a torch optimiser."
+            )
+
+    def _linearised(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The residuals and their Jacobian. The sources enter only through their few codes, so
+        the branch is differentiated once and not for each row."""
+        codes = self.model.encode(self.objective.prepared)
+        through_codes: dict[str, Tensor] = {}
+        if codes.requires_grad:
+            differentiate = partial(torch.autograd.grad, retain_graph=True, allow_unused=True)
+            grads = [
+                differentiate(entry, list(self.parameters.values())) for entry in codes.flatten()
+            ]
+            for name, own in zip(self.parameters, zip(*grads, strict=True), strict=True):
+                if own[0] is not None:
+                    through_codes[name] = torch.stack(own).flatten(1)
+        direct = {
+            f"model.{n}": p.detach() for n, p in self.parameters.items() if n not in through_codes
+        }
+
+        residuals, blocks = [], []
+        for rows in batch.rows:
+            module = _Row(self.model, rows)
+
+            def one(
+                weights: dict[str, Tensor], own: Tensor, *row: Tensor, module: _Row = module
+            ) -> Any:
+                return (functional_call(module, weights, (own, *row), tie_weights=False),) * 2
+
+            per_row = vmap(jacrev(one, (0, 1), has_aux=True), (None, None, 0, 0, 0), chunk_size=256)
+            with torch.no_grad():
+                (by_weights, by_codes), values = per_row(direct, codes.detach(), *rows[:3])
+            by_codes = by_codes.reshape(values.numel(), -1)
+            parts = [
+                by_codes @ through_codes[name] if name in through_codes
+                else by_weights[f"model.{name}"].reshape(values.numel(), -1)
+                for name in self.parameters
+            ]  # fmt: skip
+            residuals.append(values.flatten())
+            blocks.append(torch.cat(parts, 1))
+        return torch.cat(residuals), torch.cat(blocks)
+
+    def step(self) -> float:
+        batch = self.objective.draw(rows_only=True)
+        with torch.enable_grad():
+            residual, jacobian = self._linearised(batch)
+        loss, start = float(residual.square().sum()), self.snapshot()
+        wide = jacobian.shape[0] < jacobian.shape[1]
+        normal = jacobian @ jacobian.T if wide else jacobian.T @ jacobian
+        right = (residual if wide else jacobian.T @ residual)[:, None]
+        self._scale = self._scale or float(normal.trace())
+        for _ in range(20):
+            damped = normal + torch.diag(
+                normal.new_full((len(normal),), self.damping * self._scale)
+            )
+            factor, failed = torch.linalg.cholesky_ex(damped)
+            if not failed:
+                solution = torch.cholesky_solve(right, factor)[:, 0]
+                self.restore(start - (jacobian.T @ solution if wide else solution))
+                with torch.no_grad():
+                    trial = float(self.objective(batch))
+                if trial < loss:
+                    self.damping /= 3
+                    return trial
+            self.damping *= 3
+        self.restore(start)
+        self.finished = True
+        return loss

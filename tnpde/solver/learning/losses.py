@@ -1,0 +1,195 @@
+"""What training minimises: the residual or the energy, with penalties and measured data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tnpde.core.functions.cross import Request
+from tnpde.core.functions.fields import Field, as_field, separated_source
+from tnpde.core.kernels.low_rank import DecGreenNetTT
+from tnpde.core.kernels.model import Model
+from tnpde.solver.learning.collocation import (
+    Rows,
+    Sampler,
+    given,
+    of_trial,
+    strong_terms,
+    term_values,
+)
+from tnpde.solver.learning.integrals import Integrals
+from tnpde.solver.problems.weak_form import WeakForm
+
+
+@dataclass(frozen=True)
+class Loss:
+    """The settings that all losses have.
+
+    Parameters
+    ----------
+    points : int, optional
+        Interior points a step; half as many lie on the faces. By default a train trunk is
+        integrated exactly, and other models take 512.
+    penalty : float
+        The weight of the boundary conditions that the model does not meet by itself.
+    data_weight : float
+        The weight of the measured data.
+    """
+
+    points: int | None = None
+    penalty: float = 10.0
+    data_weight: float = 1.0
+
+    def __post_init__(self) -> None:
+        if self.points is not None and not (
+            isinstance(self.points, int) and 2 <= self.points <= 10**6
+        ):
+            raise ValueError(f"points must be an integer from 2 to 1,000,000, not {self.points!r}.")
+        if not (self.penalty >= 0 and self.data_weight >= 0):
+            raise ValueError(f"Weights must not be negative, but {self} has one that is.")
+
+
+class Residual(Loss):
+    """The mean over the sources of ``(L u - g)²``: the paper's equation 5."""
+
+
+class Energy(Loss):
+    """The mean over the sources of the Dirichlet energy, for a symmetric operator."""
+
+
+class Batch(NamedTuple):
+    """One draw of a loss: the squares of some rows, plus a function of the codes."""
+
+    rows: list[Rows]
+    rest: Callable[[Tensor], Tensor] | None = None
+
+
+class Objective:
+    """A loss, bound to a model, a problem, sources and data."""
+
+    def __init__(
+        self,
+        model: Model,
+        form: WeakForm,
+        sources: Sequence[Field],
+        data: Any,
+        loss: Loss,
+        seed: int,
+    ) -> None:
+        self.model, self.form, self.sources, self.loss = model, form, sources, loss
+        if isinstance(loss, Energy) and not form.symmetric:
+            raise ValueError(
+                "The Energy loss needs a symmetric operator, but this one has advection."
+            )
+        self.sampler = Sampler(form, sources, model, np.random.default_rng(seed))
+        measured = [_measured(pair, k, model) for k, pair in enumerate(data or ())]
+        self.prepared = [model.prepare(f) for f in (*sources, *(field for field, _, _ in measured))]
+        self._data: tuple[list[Rows], list[Rows]] = ([], [])
+        for k, (_, points, values) in enumerate(measured, len(sources)):
+            order = torch.from_numpy(self.sampler.rng.permutation(len(points))).to(points.device)
+            held = order[: len(order) // 10]
+            for rows, own in zip(
+                self._data, (order[len(held) :], held if len(held) else order), strict=True
+            ):
+                scale = (loss.data_weight / (len(own) * len(measured))) ** 0.5
+                ones = points.new_full((len(own), 1, 1), scale)
+                rows.append(
+                    Rows(points[own, None], ones, scale * values[own, None], ((),), slice(k, k + 1))
+                )
+
+        inside = [
+            term for term in form.terms if all(factor.side is None for factor in term.factors)
+        ]
+        self._terms = inside if isinstance(loss, Energy) or not sources else strong_terms(form)
+        self._integrals: Integrals | None = None
+        train = isinstance(model, DecGreenNetTT) and max(map(len, model.trunk.groups)) <= 2
+        if sources and train and not model.dense_trunk and loss.points is None:
+            separated = [separated_source(f, Request(1e-10)).scaled(form.pde.sign) for f in sources]
+            self._integrals = Integrals(model, self._terms, separated)  # type: ignore[arg-type]
+
+    def draw(self, rows_only: bool = False, held_out: bool = False) -> Batch:
+        """Fresh points. The held-out batch is larger, and has the tenth of the data that the
+        others leave out."""
+        rows, sampler = list(self._data[held_out]), self.sampler
+        if not self.sources:
+            return Batch(rows)
+        count = max(self.loss.points or 512, 2048 * held_out)
+        rows += sampler.essential(count // 2, self.loss.penalty)
+        if isinstance(self.loss, Energy):
+            if rows_only:
+                raise ValueError("Gauss-Newton needs a sum of squares. Use the Residual loss.")
+            volume = self._integrals.energy if self._integrals else self._sampled_energy(count)
+            faces = self._face_energy(count // 2)
+            return Batch(rows, lambda codes: volume(codes) + faces(codes))
+        rows += sampler.fluxes(count // 2, self.loss.penalty)
+        if self._integrals and not rows_only:
+            return Batch(rows, self._integrals.residual)
+        return Batch([*rows, sampler.interior(self._terms, count)])
+
+    def __call__(self, batch: Batch) -> Tensor:
+        codes = self.model.encode(self.prepared)
+        parts = [rows.residuals(self.model, codes).square().sum() for rows in batch.rows]
+        parts += [batch.rest(codes[: len(self.sources)])] if batch.rest else []
+        return torch.stack(parts).sum()
+
+    def _sampled_energy(self, count: int) -> Callable[[Tensor], Tensor]:
+        points, like = self.sampler.inside(count), self.model.like
+        weights = torch.stack(term_values(self._terms, points)).to(like)[:, :, None]
+        loads, unit = self.sampler.source_values(points).to(like), points.to(like)
+        derivatives = [(), *((axis,) for axis in range(self.form.box.dim))]
+        trials = [derivatives.index(of_trial(term)) for term in self._terms]
+        tests = [derivatives.index(tuple(f.axis for f in t.factors if f.test)) for t in self._terms]
+
+        def energy(codes: Tensor) -> Tensor:
+            jet = self.model.respond(unit, codes, derivatives)
+            return ((weights * jet[trials] * jet[tests]).sum(0) / 2 - loads * jet[0]).mean()
+
+        return energy
+
+    def _face_energy(self, count: int) -> Callable[[Tensor], Tensor]:
+        faces, boundary, like = self.sampler.natural, self.form.boundary, self.model.like
+        if not (boundary.fluxes or boundary.transfers):
+            return lambda codes: like.new_zeros(())
+        points, where = self.sampler.on(faces, count)
+        area = torch.from_numpy(len(faces) / self.form.box.lengths[where[:, 0]])
+        alpha, h = (
+            (area * given(d, points, where)).to(like)[:, None]
+            for d in (boundary.transfers, boundary.fluxes)
+        )
+
+        def energy(codes: Tensor) -> Tensor:
+            u = self.model.respond(points.to(like), codes, [()])[0]
+            return (alpha * u**2 / 2 - h * u).mean()
+
+        return energy
+
+
+def _measured(pair: Any, index: int, model: Model) -> tuple[Field, Tensor, Tensor]:
+    """A measurement as its source, points of the unit box, and values."""
+    name, box = f"data[{index}]", model.box
+    if not isinstance(pair, tuple | list) or len(pair) not in (2, 3):
+        raise TypeError(
+            f"{name} must be (source, points, values) or (source, solution), not {pair!r:.60}."
+        )
+    source, *rest = pair
+    rest = rest[0] if isinstance(rest[0], tuple | list) and len(rest) == 1 else rest
+    if len(rest) == 1:
+        unit = box.to_unit(box.sample(256, seed=index), model.like)
+        values = as_field(rest[0], box, f"The solution in {name}").at(unit)
+    else:
+        unit = box.to_unit(rest[0], model.like).detach()
+        values = (
+            rest[1].detach()
+            if isinstance(rest[1], Tensor)
+            else torch.from_numpy(np.array(rest[1], dtype=float))
+        )
+    if values.numel() != len(unit) or not len(unit):
+        raise ValueError(f"{name} has {len(unit)} points and {values.numel()} values.")
+    if not values.isfinite().all():
+        raise ValueError(f"{name} has a value that is NaN or infinite.")
+    return as_field(source, box, f"The source in {name}"), unit, values.flatten().to(unit)

@@ -1,0 +1,71 @@
+"""The terms of a linear operator, as users write them and in divergence form."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tnpde.core.functions.fields import Field, Slope, as_field
+from tnpde.core.spaces.box import Box
+
+
+@dataclass(frozen=True)
+class Term:
+    """``coefficient · ∂^derivatives u``, or with ``outer`` the derivative of that along an axis.
+
+    ``Term(-1, {x: 2})`` is ``-u_xx``, ``Term(c, {x: 1, y: 1})`` is ``c u_xy``, ``Term(c)`` is
+    ``c u``, and ``Term(-a, {x: 1}, outer=x)`` is ``-(a u_x)_x``. Axes are symbols or numbers.
+    """
+
+    coefficient: Any
+    derivatives: Mapping[Any, int] = field(default_factory=dict)
+    outer: Any = None
+
+
+class Part(NamedTuple):
+    """``scale ∫ field · ∂_trial u · ∂_test v``; None is no derivative.
+
+    With both axes it is an entry of the diffusion, with ``trial`` alone of the advection, and
+    with neither it is a reaction.
+    """
+
+    field: Field
+    scale: float = 1.0
+    trial: int | None = None
+    test: int | None = None
+
+
+def parts_of(term: Any, box: Box, name: str) -> Iterator[Part]:
+    """A term in divergence form, by the product rule."""
+    if isinstance(term, tuple | list) and 1 <= len(term) <= 3:
+        term = Term(*term)
+    if not isinstance(term, Term) or not isinstance(term.derivatives, Mapping):
+        raise TypeError(
+            f"{name} must be a Term or a pair (coefficient, {{axis: order}}), not {term!r:.80}."
+        )
+    if not all(isinstance(n, int | np.integer) and n >= 0 for n in term.derivatives.values()):
+        raise ValueError(f"{name} has the orders {term.derivatives}; they must be whole numbers.")
+    if (order := sum(term.derivatives.values()) + (term.outer is not None)) > 2:
+        raise ValueError(f"{name} has order {order}, but operators are limited to order 2.")
+    inner = [box.axis(axis) for axis, count in term.derivatives.items() for _ in range(count)]
+    coefficient = as_field(term.coefficient, box, f"The coefficient of {name}")
+
+    def slope(axis: int, scale: float, trial: int | None) -> Iterator[Part]:
+        if axis in coefficient.axes:
+            yield Part(Slope(coefficient, axis), scale, trial)
+
+    if term.outer is not None:
+        outer = box.axis(term.outer)
+        if inner:
+            yield Part(coefficient, -1.0, inner[0], outer)
+        else:
+            yield Part(coefficient, 1.0, outer)
+            yield from slope(outer, 1.0, None)
+    elif len(inner) < 2:
+        yield Part(coefficient, 1.0, *inner)
+    else:
+        pairs = sorted({(inner[0], inner[1]), (inner[1], inner[0])})
+        for trial, test in pairs:
+            yield Part(coefficient, -1 / len(pairs), trial, test)
+            yield from slope(test, -1 / len(pairs), trial)

@@ -1,0 +1,157 @@
+"""A PDE's bilinear form on the unit box, as a sum of products of one-axis factors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from tnpde.core.functions.cross import Request
+from tnpde.core.functions.separated import Separated, add
+from tnpde.core.spaces.box import Face
+from tnpde.solver.problems.ellipticity import check_diffusion
+from tnpde.solver.problems.pde import PDE
+from tnpde.solver.problems.traces import separated_traces
+
+MEAN = 2  # in place of a side: the mean of u over the axis, times that of v
+
+
+class Factor(NamedTuple):
+    """Orders of derivative along an axis. With a ``side``, it is taken there, not integrated."""
+
+    axis: int
+    trial: int = 0
+    test: int = 0
+    side: int | None = None
+
+
+class WeakTerm(NamedTuple):
+    """``weight ∫ coefficient · ∂^trial u · ∂^test v``. A coefficient is one train of weight one,
+    or None for the constant."""
+
+    weight: float
+    coefficient: Separated | None
+    factors: tuple[Factor, ...]
+
+    @property
+    def axes(self) -> set[int]:
+        own = () if self.coefficient is None else self.coefficient.axes
+        return {*own, *(factor.axis for factor in self.factors)}
+
+    def moved(self, axis: int) -> WeakTerm:
+        """A term of one axis, on another."""
+        coefficient = self.coefficient and replace(self.coefficient, axes=(axis,))
+        return WeakTerm(self.weight, coefficient, (self.factors[0]._replace(axis=axis),))
+
+
+class WeakForm:
+    """The operator and the boundary data of a PDE, with every field in separated form.
+
+    Integrals are means over the box, so that the constant has norm one in any dimension.
+
+    Attributes
+    ----------
+    terms : list of WeakTerm
+    values, fluxes : list of Trace
+        The Dirichlet data, and the Neumann and Robin data.
+    separable : bool
+        Whether the operator is a sum of one-axis operators.
+    floating : bool
+        Whether constants solve the homogeneous problem.
+    worst : (float, str)
+        The largest relative error of a coefficient, and its name.
+    """
+
+    def __init__(self, pde: PDE, request: Request) -> None:
+        self.pde, self.box, self.boundary = pde, pde.domain, pde.boundary
+        self.worst = (0.0, "")
+        self._split: dict[Hashable, tuple[float, Separated | None]] = {}
+        self.terms = [term for term in self._terms(request) if term.weight]
+        self.values = separated_traces(self.boundary.values, request)
+        self.fluxes = separated_traces(self.boundary.fluxes, request)
+        self.coefficients = list({id(c): c for _, c, _ in self.terms if c is not None}.values())
+
+        nodes: dict[int, list[np.ndarray]] = {}
+        for function in self.coefficients:
+            for axis, part in zip(function.axes, function.partitions, strict=True):
+                nodes.setdefault(axis, []).append(part.rule[0])
+        detail = {axis: np.concatenate(own) for axis, own in nodes.items()}
+        self.contrast = check_diffusion(pde.parts, self.box, detail)
+        self.separable = all(len(term.axes) == 1 for term in self.terms)
+        self.floating = not self.boundary.fixed and all(
+            any(factor.trial for factor in term.factors) for term in self.terms
+        )
+        forward, backward = (
+            sorted(
+                (w, id(c), [(f.axis, *(f.trial, f.test)[::way]) for f in fs])
+                for w, c, fs in self.terms
+            )
+            for way in (1, -1)
+        )
+        self.symmetric = forward == backward
+
+    def _terms(self, request: Request) -> Iterator[WeakTerm]:
+        lengths = self.box.lengths
+        for field, scale, trial, test in self.pde.parts:
+            if field.key not in self._split:
+                self._split[field.key] = self._weighed(field.separated(request), field.name)
+            weight, coefficient = self._split[field.key]
+            axes = [axis for axis in (trial, test) if axis is not None]
+            weight *= scale / math.prod(lengths[axes])
+            if axes:
+                factors = (Factor(a, int(a == trial), int(a == test)) for a in sorted(set(axes)))
+                yield WeakTerm(weight, coefficient, tuple(factors))
+            else:
+                yield from self._reaction(weight, coefficient)
+        for function, faces, name in separated_traces(self.boundary.transfers, request):
+            for face in faces:
+                weight, coefficient = self._weighed(_restricted(function, face), name)
+                factor = Factor(face.axis, side=face.side)
+                yield WeakTerm(weight / lengths[face.axis], coefficient, (factor,))
+
+    def _weighed(self, function: Separated, name: str) -> tuple[float, Separated | None]:
+        if not function.is_zero:
+            self.worst = max(self.worst, (function.error, name))
+        return weighed(function.single.trimmed() if len(function.axes) > 1 else function)
+
+    def _reaction(self, weight: float, coefficient: Separated | None) -> Iterator[WeakTerm]:
+        """A reaction, as one term for each axis if it is a sum of such."""
+        if coefficient is None:
+            yield from (
+                WeakTerm(weight / self.box.dim, None, (Factor(a),)) for a in range(self.box.dim)
+            )
+            return
+        parts = [coefficient]
+        if len(coefficient.axes) > 1 and max(coefficient.train.ranks) == 2:
+            sums = additive_part(coefficient)
+            rest = add([coefficient, add(sums).scaled(-1)])
+            if rest.log_norm < coefficient.log_norm + math.log(1e-13 + coefficient.error):
+                parts = sums
+        for part in parts:
+            scale, unit = weighed(part)
+            yield WeakTerm(weight * scale, unit, (Factor(part.axes[0]),))
+
+
+def _restricted(function: Separated, face: Face) -> Separated:
+    return function if function.is_constant else function.fixed(*face)
+
+
+def weighed(function: Separated) -> tuple[float, Separated | None]:
+    """A function of one term as a number, times a train of weight one or the constant."""
+    if function.is_constant or function.is_zero:
+        return function.mean(), None
+    log = float(function.train.log_weights)
+    return math.exp(log), function.scaled(log=-log)
+
+
+def additive_part(function: Separated) -> list[Separated]:
+    """The nearest sum of one-axis functions, each with an equal share of the mean."""
+    excess = function.mean() * (1 - 1 / len(function.axes))
+    parts = []
+    for marginal in function.marginals():
+        constant = replace(Separated.constant(-excess), axes=marginal.axes)
+        parts.append(replace(add([marginal, constant]).over(marginal.axes), error=function.error))
+    return parts
