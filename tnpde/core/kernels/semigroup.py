@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -23,27 +23,41 @@ from tnpde.core.tensors.train import Train, normalized, on_mode
 Flow = tuple[Tensor, Tensor]  # cores, and the log of a factor for each
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Times:
-    """The times ``2^(k / density)`` for ``k`` in ``steps``, after a first time of zero that
-    stands for all the earlier ones."""
+    """A quadrature in time. Only one with ``octaves`` serves an operator that is not symmetric:
+    after a first time of zero, its times are ``2^(k / density)`` for ``k`` in a range."""
 
-    density: float
-    steps: range
+    values: np.ndarray
+    log_weights: np.ndarray
+    octaves: tuple[float, range] | None = None
 
     @classmethod
     def between(cls, first: float, last: float, density: float) -> Times:
+        """Even steps in ``log t``, for the same relative error at every eigenvalue. The time
+        zero stands for all before the first."""
         low, high = (density * math.log2(t) for t in (first, last))
-        return cls(density, range(math.floor(low), math.ceil(high) + 1))
+        steps, step = range(math.floor(low), math.ceil(high) + 1), math.log(2) / density
+        values = np.exp(step * np.array(steps))
+        weights = step * np.r_[values[0] / math.expm1(step), values]
+        return cls(np.r_[0.0, values], np.log(weights), (density, steps))
 
-    @cached_property
-    def values(self) -> np.ndarray:
-        return np.r_[0.0, 2.0 ** (np.array(self.steps) / self.density)]
+    @classmethod
+    def within(cls, error: float, lowest: float) -> Times:
+        """Times that give ``1/λ`` to about an absolute error, for all ``λ ≥ lowest``.
 
-    @cached_property
-    def log_weights(self) -> np.ndarray:
-        step = math.log(2) / self.density
-        return np.log(step * np.r_[self.values[1] / math.expm1(step), self.values[1:]])
+        An early time has a small weight and may be placed the more roughly. Even steps in
+        ``log² t`` spend the error evenly, with half as many times.
+        """
+        first, last = error / 5, math.log(4 + 4 / (error * lowest)) / lowest
+        roots = np.sqrt(2 * np.arange(max(2.0, math.log(last / first) ** 2 / 2 / math.pi**2 + 1)) + 1)
+        logs = math.log(first) + math.pi * roots
+        return cls(np.exp(logs), logs + np.log(math.pi / roots))
+
+    def error(self, lowest: float, highest: float) -> float:
+        """The largest absolute error in ``1/λ`` over a range."""
+        rates = np.geomspace(lowest, max(highest, lowest), 12 * len(self.values))
+        return float(abs(np.exp(self.log_weights - np.outer(rates, self.values)).sum(1) - 1 / rates).max())
 
 
 def density_for(tol: float) -> float:
@@ -53,19 +67,21 @@ def density_for(tol: float) -> float:
 
 def flow(pencil: Pencil, times: Times, core: Tensor, symmetric: bool) -> Flow:
     """``exp(-t L) core`` at all the times: ``(T, ..., n, s)``, and the log factors ``(T,)``."""
-    t = core.new_tensor(times.values)
     if symmetric:
-        lowest, basis = pencil.values.min(), pencil.vectors
-        # Clamped, because subnormal numbers are slow in every product that follows.
-        decay = (t[:, None] * (lowest - pencil.values)).clamp(min=-150.0).exp()
+        (decay, factors), basis = _decay(pencil, times), pencil.vectors
         modes = on_mode(None if basis is None else basis.T, core)
-        return on_mode(
-            basis, decay.view(len(t), *[1] * (core.ndim - 2), -1, 1) * modes
-        ), -t * lowest
-    cores, logs = [core] * len(t), [0.0] * len(t)
+        return on_mode(basis, decay.view(len(decay), *[1] * (core.ndim - 2), -1, 1) * modes), factors
+    cores, logs = [core] * len(times.values), [0.0] * len(times.values)
     for step, matrix, log in _squared(pencil, times):
         cores[step], logs[step] = on_mode(matrix, core), log
     return torch.stack(cores), core.new_tensor(logs)
+
+
+@lru_cache(maxsize=4)
+def _decay(pencil: Pencil, times: Times) -> Flow:
+    t, lowest = pencil.values.new_tensor(times.values), pencil.values.min()
+    # Clamped, because subnormal numbers are slow in every product that follows.
+    return (t[:, None] * (lowest - pencil.values)).clamp(min=-150.0).exp(), -t * lowest
 
 
 def _squared(pencil: Pencil, times: Times) -> Iterator[tuple[int, Tensor, float]]:
@@ -75,23 +91,24 @@ def _squared(pencil: Pencil, times: Times) -> Iterator[tuple[int, Tensor, float]
     exponential is near the identity, its difference from it is squared, which keeps the digits
     of the slow modes.
     """
-    matrix, density = pencil.stiffness, int(times.density)
+    assert times.octaves is not None
+    matrix, density, steps = pencil.stiffness, int(times.octaves[0]), times.octaves[1]
     eye = torch.diag(matrix.new_ones(len(matrix)))
     safe = math.floor(density * math.log2(1e-2 / float(matrix.abs().sum(1).max()))) - density
-    first = min(safe, times.steps.start)
+    first = min(safe, steps.start)
     for start in range(first, first + density):
         scaled = -(2.0 ** (start / density)) * matrix
         power, log, offset = scaled / 7, 0.0, True
         for order in range(6, 0, -1):
             power = scaled @ (eye + power) / order
-        for step in range(start, times.steps.stop, density):
+        for step in range(start, steps.stop, density):
             if offset and not 0.25 < float((eye + power).norm()) < 2 * len(eye):
                 power, offset = eye + power, False
             if not offset:
                 power, gain = normalized(power, keep=0)
                 power, log = power * (power.abs() > 1e-100), log + float(gain)
-            if step in times.steps:
-                yield 1 + step - times.steps.start, eye + power if offset else power, log
+            if step in steps:
+                yield 1 + step - steps.start, eye + power if offset else power, log
             power, log = torch.addmm(power, power, power, beta=2 * offset), 2 * log
 
 

@@ -107,7 +107,7 @@ class _Run:
             fixed = sensitivity(levels.fine, source, compared.log_norm)
             estimate = _SAFETY * compared.gap + compared.algebraic + fixed.total
             estimate = estimate if math.isfinite(estimate) else math.inf
-            latest = levels.fine.function(compared.train).with_estimate(estimate)
+            latest = compared.function.with_estimate(estimate)
             result = self._centred(latest, source) if solver.form.floating and swept else latest
             if self.best is None or estimate <= self.best.error_estimate:
                 self.best = result
@@ -123,7 +123,7 @@ class _Run:
             self._check_progress(compared, levels, estimates)
             if not swept or compared.gap > 3 * inner or inner <= tol / 12:
                 target = max(tol / 8, inner if swept else 0.0)
-                meshes = solver.hierarchy.refined(meshes, levels, compared.train, target)
+                meshes = solver.hierarchy.refined(meshes, latest, target)
             inner = max(tol / 12, min(inner, compared.gap / 300))
         raise _Stopped("refinement did not converge. Loosen tol")
 
@@ -131,6 +131,9 @@ class _Run:
         """The source in separated form, and meshes that see it."""
         form = self.solver.form
         source = separated_source(self.field, self.request).scaled(form.pde.sign)
+        if 1e-13 < 10 * source.error < self.request.tol and max(source.train.ranks) > 2:
+            slack = self.request.tol / 2  # it was approximated more closely for another use
+            source = replace(source.rounded(slack), error=source.error + slack)
         meshes = self.solver.hierarchy.resolving(meshes, [source], max(self.tol, source.error))
         if form.floating and form.symmetric and (form.fluxes or not source.is_zero):
             log_size, inflow, error = data_size(form, source)

@@ -73,13 +73,13 @@ def _sized_to_fit(
     target: Target, span: Tensor, rng: np.random.Generator, deadline: Deadline
 ) -> Perceptron:
     """Add units until training can close the rest of the gap."""
-    network, most = hidden.empty(target, span), min(400 * target.dim, len(target.nodes) // 2)
+    network, most = hidden.empty(target, span), min(500, len(target.nodes) // 2)
     misfit = np.inf
     for slack in (10, 1, 0.5, 0.5, 0.5, 0.5, 0.5, 0.5):
-        network = hidden.grown(network, target, slack * target.tol, most, rng)
-        network = hidden.trained(network, target, target.tol, 8, deadline)
+        network = hidden.grown(network, target, slack * target.tol, most, rng, deadline)
+        network = hidden.trained(network, target, target.tol, min(8, 600 // network.size), deadline)
         before, misfit = misfit, target.misfit(network)
-        if misfit <= target.tol or misfit > 0.8 * before or deadline.passed:
+        if misfit <= target.tol or misfit > 0.6 * before or deadline.passed:
             break
     return network
 
@@ -90,7 +90,7 @@ def _built_up(
     """A network of the given width, trained as it grows."""
     network = hidden.empty(target, span)
     for share in (0.25, 0.5, 0.75, 1.0):
-        network = hidden.grown(network, target, 0.0, round(share * width), rng)
+        network = hidden.grown(network, target, 0.0, round(share * width), rng, deadline)
         network = hidden.trained(network, target, target.tol, 10, deadline)
     return hidden.filled(network, target, width, rng)
 

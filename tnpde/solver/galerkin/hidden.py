@@ -9,6 +9,7 @@ from torch import Tensor
 from tnpde.core.limits import Deadline
 from tnpde.core.spaces.jets import ACTIVATIONS, Jet
 from tnpde.core.spaces.networks import Perceptron
+from tnpde.core.tensors.train import normalized
 from tnpde.solver.galerkin.targets import Target, ridge
 
 
@@ -22,7 +23,7 @@ def _candidates(
     network: Perceptron, target: Target, rng: np.random.Generator
 ) -> tuple[Tensor, Tensor]:
     """Random units at every scale that the nodes resolve, most where the nodes are dense."""
-    count = int(np.clip(4 * len(target.nodes), 600, 2000))
+    count = int(np.clip(4 * len(target.nodes), 600, 1500))
     at = rng.integers(len(target.nodes), size=count)
     directions = rng.standard_normal((count, target.dim))
     directions *= rng.random(directions.shape) ** (2 * (target.dim > 1))  # many near an axis
@@ -37,34 +38,39 @@ def _candidates(
 
 
 def grown(
-    network: Perceptron, target: Target, tol: float, width: int, rng: np.random.Generator
+    network: Perceptron, target: Target, tol: float, width: int, rng: np.random.Generator, deadline: Deadline
 ) -> Perceptron:
     """Add the candidate that reduces the misfit most, until that is ``tol`` or the layer has
     ``width`` units: the orthogonal greedy algorithm."""
     weight, bias = _candidates(network, target, rng)
-    pool = target.columns(network.with_last(weight, bias))[:, 1:]
+    pool = target.columns(network.with_last(weight, bias))[:, 1:].T
     basis, residual, _ = target.fit(target.columns(network))
-    pool = torch.nn.functional.pad(
-        pool / pool.norm(dim=0).clamp(min=1e-300), (0, 0, 0, network.size)
-    )
-    for _ in range(2):
-        pool -= basis @ (basis.T @ pool)
+    pool = torch.nn.functional.pad(normalized(pool)[0], (0, network.size))
     chosen: list[int] = []
-    floor = ridge(target.tol) ** 2
-    while network.size - 1 + len(chosen) < width and residual.norm() > tol:
-        if len(chosen) % 8 == 0:  # the updates below drift
-            overlaps, squares = pool.T @ residual, pool.square().sum(0)
-        gains = overlaps.square().sum(1) / (squares.clamp(min=0) + 100 * floor)
-        gains[chosen] = 0
-        best = int(gains.argmax())
-        if gains[best] < 1e-4 * residual.square().sum():
-            break
-        chosen.append(best)
-        unit = pool[:, best] / math.sqrt(float(pool[:, best].square().sum()) + floor)
-        along, taken = unit @ pool, unit @ residual
-        pool.addr_(unit, along, alpha=-1)
-        residual = residual - torch.outer(unit, taken)
-        overlaps, squares = overlaps - torch.outer(along, taken), pool.norm(dim=0) ** 2
+    misfits: list[float] = []
+    floor, room, new = ridge(target.tol) ** 2, width + 1 - network.size, basis.T
+    while len(new) and len(chosen) < room and residual.norm() > tol and not deadline.passed:
+        for _ in range(2):
+            pool.addmm_(pool @ new.T, new, alpha=-1)
+        # Within a block the pool is only read, and what it owes is paid in one product.
+        overlaps, squares = pool @ residual, pool.norm(dim=1) ** 2
+        misfits.append(float(residual.norm()))
+        if len(misfits) > 2 and 1e-2 > misfits[-1] > 0.85 * misfits[-3]:
+            break  # what is left is finer than any candidate
+        blur, new = 1e-12 * squares, new[:0]
+        while len(new) < 16 and len(chosen) < room and residual.norm() > tol:
+            gains = overlaps.square().sum(1) / (squares.abs() + blur + 100 * floor)
+            gains[chosen] = 0
+            best = int(gains.argmax())
+            if gains[best] < 1e-4 * residual.square().sum():
+                break
+            chosen.append(best)
+            unit = pool[best] - (new @ pool[best]) @ new
+            unit = unit - (new @ unit) @ new
+            unit = unit / math.sqrt(float(unit.square().sum()) + floor)
+            along, taken = pool @ unit, unit @ residual
+            new, residual = torch.cat([new, unit[None]]), residual - torch.outer(unit, taken)
+            overlaps, squares = overlaps - torch.outer(along, taken), squares - along**2
     old_weight, old_bias = network.layers[-1]
     return network.with_last(
         torch.cat([old_weight, weight[:, chosen]], 1), torch.cat([old_bias, bias[:, chosen]], 1)
@@ -129,7 +135,7 @@ def _resolved(trial: Perceptron, network: Perceptron, target: Target) -> bool:
         change = (z.first * target.spacings.T[:, :, None]).norm(dim=0)
         return (change * (z.value.abs() < 3 + change)).amax(0)
 
-    return bool((turns(trial) <= turns(network).clamp(min=1.0)).all())
+    return bool((turns(trial) <= turns(network).clamp(min=0.6)).all())
 
 
 def filled(network: Perceptron, target: Target, width: int, rng: np.random.Generator) -> Perceptron:

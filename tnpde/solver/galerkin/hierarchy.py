@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tnpde.core.functions.function import Function
 from tnpde.core.functions.separated import Separated
 from tnpde.core.spaces.basis import Basis, Constraints
 from tnpde.core.spaces.partition import Partition
 from tnpde.core.spaces.resolve import resolve
 from tnpde.core.tensors.plans import shared
 from tnpde.core.tensors.rounding import profiles, rounded, triangle
-from tnpde.core.tensors.train import Train
-from tnpde.solver.galerkin.levels import Levels
+from tnpde.solver.galerkin.levels import Levels, Tuning
 from tnpde.solver.galerkin.meshes import Elements, Mesh, Modes
 from tnpde.solver.galerkin.system import Layout, System
 from tnpde.solver.problems.splitting import AxisForm
@@ -32,6 +32,7 @@ class Hierarchy:
         self.form, self.device = form, device
         self.layout = Layout(form, form.box.groups())
         self.constraints = [form.boundary.constraints([axis]) for axis in range(form.box.dim)]
+        self._tuning = Tuning()
         self._bases = lru_cache(maxsize=16)(self._basis)
         self._levels: tuple[tuple[Mesh, ...], Levels] | None = None
 
@@ -101,9 +102,10 @@ class Hierarchy:
         return result
 
     def refined(
-        self, meshes: Sequence[Mesh], levels: Levels, solution: Train, tol: float
+        self, meshes: Sequence[Mesh], function: Function, tol: float
     ) -> list[Mesh]:
         """The meshes, refined where they miss part of the solution in the enriched ones."""
+        solution = function.train
         # The terms of an exponential sum have layers that cancel in the total. With dense
         # bonds it takes rounding to show it, which for a long train costs more than it saves.
         if solution.terms > 1 and max(solution.ranks) > 1 and len(meshes) <= 100:
@@ -112,7 +114,7 @@ class Hierarchy:
         for mesh, axes in _families(meshes):
             distinct = list({id(columns[axis]): columns[axis] for axis in axes}.values())
             profile = triangle(torch.cat(distinct, 1)) / math.sqrt(len(distinct))
-            raw = (levels.fine.bases[axes[0]].matrix @ profile).cpu()
+            raw = (function.features[axes[0]].matrix @ profile).cpu()
             better = mesh.refined(mesh.enriched(), raw, tol / math.sqrt(len(meshes)))
             for axis in axes:
                 result[axis] = better
@@ -129,11 +131,8 @@ class Hierarchy:
     def levels(self, meshes: Sequence[Mesh]) -> Levels:
         """The systems on these meshes and on their enrichments. The last are kept."""
         if self._levels is None or self._levels[0] != tuple(meshes):
-            levels = Levels(
-                self.system(meshes), self.system(shared(lambda m: m.enriched(), meshes))
-            )
-            levels.density = self._levels[1].density if self._levels else levels.density
-            self._levels = tuple(meshes), levels
+            richer = shared(lambda mesh: mesh.enriched(), meshes)
+            self._levels = tuple(meshes), Levels(self.system(meshes), self.system(richer), self._tuning)
         return self._levels[1]
 
 

@@ -1,9 +1,11 @@
 """Solving in a space and in a richer one. Their difference is the error estimate."""
 
 import math
-from functools import cached_property
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from tnpde.core.functions.function import Function
@@ -13,6 +15,7 @@ from tnpde.core.kernels.semigroup import Flow, Times
 from tnpde.core.limits import MAX_BYTES, Deadline
 from tnpde.core.spaces import legendre
 from tnpde.core.spaces.basis import Basis
+from tnpde.core.spaces.features import Combination
 from tnpde.core.tensors.difference import perturbation
 from tnpde.core.tensors.pencils import Pencil
 from tnpde.core.tensors.plans import shared
@@ -27,19 +30,41 @@ _MAX_DENSITY = 16  # times an octave; advection that needs more goes to the gene
 class Comparison(NamedTuple):
     """The richer solution; its relative distance from the other; and its algebraic error."""
 
-    train: Train
+    function: Function
     log_norm: float
     gap: float
     algebraic: float
     obstacle: str | None = None
 
 
+@dataclass
+class Tuning:
+    """What one exponential sum tells the next: ``‖u‖ / ‖g‖``, and the times an octave it took."""
+
+    gain: float = math.inf
+    density: int = 2
+
+
+class _Axis:
+    """One axis's free functions in both spaces. For a symmetric operator they are turned into
+    its eigenfunctions, once, so that the flow of each source is a product with a table."""
+
+    def __init__(self, basis: Basis, embedding: Tensor, coarse: Pencil, fine: Pencil, symmetric: bool):
+        embedding, matrix = embedding[: basis.free, : len(coarse.values)], basis.matrix[:, : basis.free]
+        self.rotation = fine.vectors.T if symmetric and fine.vectors is not None else None
+        if symmetric:
+            embedding = embedding if coarse.vectors is None else embedding @ coarse.vectors
+            matrix = on_mode(self.rotation, matrix.T).T
+            coarse, fine = (Pencil(torch.diag(pencil.values)) for pencil in (coarse, fine))
+        self.embedding = on_mode(self.rotation, embedding).contiguous()
+        self.coarse, self.fine, self.features = coarse, fine, Combination(basis.inner, matrix)
+
+
 class Levels:
     """Two systems, of which the second contains the first."""
 
-    def __init__(self, coarse: System, fine: System) -> None:
-        self.coarse, self.fine = coarse, fine
-        self.density = 2
+    def __init__(self, coarse: System, fine: System, tuning: Tuning) -> None:
+        self.coarse, self.fine, self.form, self.tuning = coarse, fine, fine.form, tuning
 
     @cached_property
     def _embeddings(self) -> list[Tensor]:
@@ -50,100 +75,98 @@ class Levels:
         return shared(embedding, self.coarse.bases, self.fine.bases)
 
     @cached_property
-    def _free_embeddings(self) -> list[Tensor]:
-        def free(matrix: Tensor, coarse: Basis, fine: Basis) -> Tensor:
-            return matrix[: fine.free, : coarse.free].contiguous()
-
-        return shared(free, self._embeddings, self.coarse.bases, self.fine.bases)
+    def _axes(self) -> list[_Axis]:
+        build = partial(_Axis, symmetric=self.form.symmetric)
+        return shared(build, self.fine.bases, self._embeddings, self.coarse.pencils, self.fine.pencils)
 
     def by_sums(self, load: Load, tol: float) -> Comparison | None:
         """By exponential sums; or None where they do not apply, or would cost more."""
-        form, spectrum = self.fine.form, self.fine.spectrum
+        form, spectrum = self.form, self.fine.spectrum
         if not form.separable or load.lift is not None or not spectrum.decay:
             return None
         if form.box.dim <= 3 and spectrum.skewness > STRONG_ADVECTION:
             return None  # a moving front takes many times, and here the sweeps are short
-        right = Train.stack(load.volume)
-        distinct = {
-            (id(c), id(p)): c.numel() for c, p in zip(right.cores, self.fine.pencils, strict=True)
-        }
-        while self.density <= _MAX_DENSITY:
-            density = semigroup.density_for(tol / 50) if form.symmetric else self.density
-            times = spectrum.times(tol / 50, density)
-            terms, rank = len(times.values) * right.terms, max(right.ranks)
-            if (
-                8 * len(times.values) * sum(distinct.values()) > MAX_BYTES / 2
-                or terms * rank**2 > 1500
-            ):
+        right = Train.stack(load.volume).mapped([axis.rotation for axis in self._axes])
+        return (self._by_real_sums if form.symmetric else self._by_checked_sums)(right, tol)
+
+    def _by_real_sums(self, right: Train, tol: float) -> Comparison | None:
+        """On a real spectrum, the rule's error is known. How small it must be depends on the
+        size of the solution, which is guessed from the last one and then checked."""
+        spectrum = self.fine.spectrum
+        log_load = float((term_norms(right) + right.log_weights).logsumexp(0))
+        for _ in range(4):
+            gain = min(self.tuning.gain, 0.1 / spectrum.lowest)
+            times = Times.within(max(tol / 50 * gain, 1e-17 / spectrum.lowest), spectrum.lowest)
+            if (result := self._summed(right, times, tol)) is None:
                 return None
-            result = self._summed(right, times, tol)
-            if form.symmetric:
-                return result
-            # Off the real axis the rule has no bound, so a denser and longer one checks it.
-            longer = range(2 * times.steps.start, 2 * times.steps.stop + 2 * self.density)
-            check = self._flowed(right, Times(2 * self.density, longer))[0]
-            check = self.fine.padded(check.selected(_significant(check, tol)[0]))
+            self.tuning.gain = math.exp(max(result.log_norm - log_load, -600)) / 4
+            error = times.error(spectrum.lowest, spectrum.highest) / (4 * self.tuning.gain)
+            if error < tol / 10 or self.tuning.gain > gain / 2:
+                break
+        return result._replace(algebraic=result.algebraic + error)
+
+    def _by_checked_sums(self, right: Train, tol: float) -> Comparison | None:
+        """Off the real axis the rule has no bound, so a denser and longer one checks it."""
+        while (density := self.tuning.density) <= _MAX_DENSITY:
+            times = self.fine.spectrum.times(tol / 50, density)
+            if (result := self._summed(right, times, tol)) is None:
+                return None
+            longer = Times.between(times.values[1] / 2, 2 * times.values[-1], 2 * density)
+            check = self._flowed(right, longer)[0]
+            check = check.selected(_significant(check, tol)[0])
             allowed = max(tol / 4, result.gap / 10)
-            if (error := distance(result.train, check, floor=allowed / 2)) < allowed:
-                return result._replace(algebraic=error)
-            self.density *= 2
+            if (error := distance(result.function.train, check, floor=allowed / 2)) < allowed:
+                return result._replace(algebraic=result.algebraic + error)
+            self.tuning.density *= 2
         return None
 
     def _flowed(self, right: Train, times: Times) -> tuple[Train, list[Flow]]:
-        symmetric = self.fine.form.symmetric
-        flows = shared(
-            lambda pencil, core: semigroup.flowed(pencil, times, core, symmetric),
-            self.fine.pencils,
-            right.cores,
-        )
+        def flow(axis: _Axis, core: Tensor) -> Flow:
+            return semigroup.flowed(axis.fine, times, core, self.form.symmetric)
+
+        flows = shared(flow, self._axes, right.cores)
         return semigroup.integrated(flows, times, right), flows
 
-    def _summed(self, right: Train, times: Times, tol: float) -> Comparison:
+    def _summed(self, right: Train, times: Times, tol: float) -> Comparison | None:
+        distinct = {(id(c), id(a)): c.numel() for c, a in zip(right.cores, self._axes, strict=True)}
+        count, width = len(times.values), right.terms * max(right.ranks) ** 2
+        if 8 * count * sum(distinct.values()) > MAX_BYTES / 2 or count * width > 1500:
+            return None
         whole, flows = self._flowed(right, times)
         keep, log_dropped = _significant(whole, tol)
         fine = whole.selected(keep)
 
-        def step(pencil: Pencil, core: Tensor, embedding: Tensor, flow: Flow) -> Tensor:
-            restricted = on_mode(embedding.T, core)
-            cores, logs = semigroup.flowed(pencil, times, restricted, self.fine.form.symmetric)
-            ratio = (logs - flow[1])[keep].clamp(-100, 100).exp()
-            return on_mode(embedding, cores[keep]) * ratio[:, None, None, None] - flow[0][keep]
+        def step(axis: _Axis, core: Tensor, flow: Flow, kept: Tensor) -> Tensor:
+            restricted = on_mode(axis.embedding.T, core)
+            cores, logs = semigroup.flow(axis.coarse, times, restricted, self.form.symmetric)
+            ratio = (logs[:, None] - flow[1].view(len(logs), -1)).flatten()[keep].clamp(-100, 100).exp()
+            return on_mode(axis.embedding, cores.flatten(0, 1)[keep] * ratio[:, None, None, None]) - kept
 
-        steps = shared(step, self.coarse.pencils, right.cores, self._free_embeddings, flows)
-        size, change = perturbation(fine, steps)
+        size, change = perturbation(fine, shared(step, self._axes, right.cores, flows, fine.cores))
         if size < float(fine.log_weights.max()) - 4:
             size = log_norm(fine)
         gap, dropped = (math.exp(min(50.0, log - size)) for log in (change, log_dropped))
-        return Comparison(self.fine.padded(fine), size, gap, tol / 50 + dropped)
+        function = Function(self.form.box, [axis.features for axis in self._axes], fine)
+        return Comparison(function, size, gap, dropped)
 
     def by_sweeps(
-        self,
-        source: Separated,
-        load: Load,
-        start: Function | None,
-        tol: float,
-        max_rank: int,
-        deadline: Deadline,
+        self, source: Separated, load: Load, start: Function | None, tol: float, max_rank: int, deadline: Deadline
     ) -> Comparison:
         """By the alternating solver, to the algebraic tolerance ``tol`` and then a third of it."""
         coarse_load = self.coarse.load(source)
-        guess = (
-            first_guess(self.coarse, coarse_load)
-            if start is None
-            else self.coarse.guess(start.compact)
-        )
+        guess = first_guess(self.coarse, coarse_load) if start is None else self.coarse.guess(start.compact)
         coarse = solve_system(self.coarse, coarse_load, guess, tol, max_rank, deadline)
         embedded = coarse.train.mapped(self._embeddings)
         if coarse.obstacle:
-            return Comparison(
-                embedded, log_norm(embedded), coarse.error, coarse.error, coarse.obstacle
-            )
+            # With no second solution to compare, nothing bounds the error of the space.
+            function, gap = self.fine.function(embedded), max(coarse.error, start.error_estimate if start else 1.0)
+            return Comparison(function, log_norm(embedded), gap, coarse.error, coarse.obstacle)
         guess = self.fine.guess(self.coarse.function(coarse.train).separated)
         fine = solve_system(self.fine, load, guess, tol / 3, max_rank, deadline)
         error = min(fine.error, 1.0) + 1e-14
         train = rounded(fine.train, min(error, tol) / 4)
-        error *= 1.25
-        return Comparison(train, log_norm(train), distance(embedded, train), error, fine.obstacle)
+        gap = distance(embedded, train)
+        return Comparison(self.fine.function(train), log_norm(train), gap, 1.25 * error, fine.obstacle)
 
 
 def _significant(train: Train, tol: float) -> tuple[Tensor, float]:

@@ -59,7 +59,7 @@ class Target:
         for derivative in self.derivatives:
             own = block
             for axis, (part, fine) in enumerate(zip(partitions, finer, strict=True)):
-                matrix = legendre.at_nodes(part, fine, int(axis in derivative))
+                matrix = legendre.evaluate(part, torch.from_numpy(fine.rule[0]), int(axis in derivative))
                 own = torch.tensordot(matrix, own, ([1], [axis])).movedim(0, axis)
             jets.append(own.flatten(0, -2))
         jet = torch.stack(jets)
@@ -72,6 +72,8 @@ class Target:
             :, :, None
         ]
         self.rows = self.weighted(jet)
+        if self.dim > 1:
+            self.spacings = torch.full_like(self.spacings, float(self.spacings.max()))
 
     def weighted(self, jet: Tensor) -> Tensor:
         """The rows of functions whose ``derivatives`` at the nodes are given."""
@@ -99,9 +101,13 @@ class Target:
 
 
 def _oversampled(part: Partition, dim: int, tol: float) -> Partition:
-    """More nodes than coefficients, closing in on the kinks, so that no fit hides between them."""
+    """More nodes than coefficients, closing in on the kinks, so that no fit hides between them.
+
+    A group takes one fixed rule. A steep unit would cross it at an angle, and could then be
+    integrated only on a fine grid over the whole group.
+    """
     if dim > 1:
-        return part.with_degrees(lambda degree: degree + 6 + degree // 3)
+        return Partition(degrees=(43 if dim == 2 else 14,))
     steps = 4.0 ** -np.arange(2, min(13, math.ceil(-math.log(tol, 4))))
     near = (np.array(part.corners)[:, None] + np.r_[-steps, steps]).ravel()
     return union(part, replace(Partition.at(near), corners=())).with_degrees(lambda p: 2 * p + 16)

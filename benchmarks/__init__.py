@@ -1,0 +1,1 @@
+"""Benchmarks: asv suites, and reports that print the tables in the docs."""

@@ -1,0 +1,42 @@
+"""Solve generated problems, and compare each error estimate with the true error."""
+
+import argparse
+import time
+
+import numpy as np
+
+import tnpde as tn
+from tests.support.generated import generated
+from tests.support.references import true_error
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--start", type=int, default=0)
+    parser.add_argument("--count", type=int, default=240)
+    parser.add_argument("--time-limit", type=float)
+    options = parser.parse_args()
+    rows, refused = [], 0
+    for seed in range(options.start, options.start + options.count):
+        case, start = generated(seed), time.perf_counter()
+        try:
+            u = tn.solve(case.pde, case.source, case.tol, method=tn.Galerkin(time_limit=options.time_limit))
+        except tn.AccuracyError as error:
+            refused += 1
+            print(f"{seed:4} {time.perf_counter() - start:6.1f} s {case.label}: REFUSED {error}", flush=True)
+            continue
+        seconds, error = time.perf_counter() - start, true_error(u, case.exact)
+        rows.append((error / case.tol, u.error_estimate / max(error, 1e-16), seconds))
+        figures = f"tol {case.tol:.0e}, estimate {u.error_estimate:.1e}, error {error:.1e}"
+        print(f"{seed:4} {seconds:6.1f} s {case.label}: {figures}{' WRONG' * (error > case.tol)}", flush=True)
+    over, sharpness, seconds = np.array(rows).T
+    print(f"solved {len(rows)}, refused {refused}, above tol {(over > 1).sum()}")
+    print(f"largest error / tol: {over.max():.2g}")
+    for name, values in (("estimate / error", sharpness), ("seconds", seconds)):
+        shown = ", ".join(f"{value:.3g}" for value in np.percentile(values, [0, 10, 50, 90, 100]))
+        print(f"{name}, least, 10%, median, 90%, most: {shown}")
+    raise SystemExit(int((over > 1).any()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Problems with known answers, and references that share no code with tnpde."""

@@ -1,0 +1,104 @@
+"""Random problems with known solutions, to check that ``tol`` holds."""
+
+from typing import NamedTuple
+
+import numpy as np
+import sympy as sp
+
+import tnpde as tn
+from tests.support.references import flux, manufactured, numeric, torsion
+
+
+class Case(NamedTuple):
+    pde: tn.PDE
+    source: object
+    exact: object
+    tol: float
+    label: str
+
+
+def generated(seed):
+    """A problem whose dimension, scales, coefficients, conditions and tolerance are all drawn."""
+    rng = np.random.default_rng(seed)
+    dim = int(rng.choice([1, 2, 2, 2, 3, 3, 4, 5, 6, 8, 12, 20]))
+    length, amplitude, stiffness = (10 ** rng.uniform(-8, 8) if rng.random() < 0.5 else 1.0 for _ in range(3))
+    lengths = length * 10 ** rng.uniform(-0.5, 0.5, dim)
+    lows = lengths * rng.uniform(-2, 1, dim)
+    box, tol = tn.Box(list(zip(lows, lows + lengths, strict=True))), 10.0 ** -int(rng.integers(3, 10))
+    rate = stiffness / length**2
+    if rng.random() < 0.15:  # singular at every edge, and not of low rank by construction
+        diffusion = stiffness * 10 ** rng.uniform(-1, 1, dim)
+        reaction = rate * 10 ** rng.uniform(-1, 6) * (rng.random() < 0.6)
+        solution = torsion(box, diffusion, reaction)
+        pde = tn.PDE(box, list(diffusion), reaction=reaction)
+        return Case(pde, amplitude, lambda p: amplitude * solution(p), tol, f"d={dim} torsion")
+
+    unit = [(x - a) / b for x, a, b in zip(box.x, lows, lengths, strict=True)]
+    kinds = rng.choice(list("DDDNRMP"), dim) if rng.random() < 0.7 else [rng.choice(list("DNR"))] * dim
+    # On a periodic axis, everything depends on a periodic coordinate.
+    z = [(1 + sp.sin(2 * sp.pi * s + 1)) / 2 if k == "P" else s for s, k in zip(unit, kinds, strict=True)]
+    shape, u = _solution(rng, z)
+    u = amplitude * u
+    operator, diffusion = _diffusion(rng, z, stiffness)
+    speed = stiffness / length * 10 ** rng.uniform(-0.5, 2 if dim <= 3 else 1)
+    advection = [speed * rng.uniform(-1, 1) * (1 + (rng.random() < 0.3) * s) for s in z]
+    advection = advection if rng.random() < 0.35 else None
+    reaction = rate * 10 ** rng.uniform(-1, 3) * [1, 1 + sp.Add(*z) / dim, 1 + z[0] * z[-1]][rng.integers(3)]
+    if "D" in kinds and rng.random() < 0.5:
+        reaction = 0 if rng.random() < 0.6 else -rate * rng.uniform(1, 60)
+
+    def condition(kind, axis, side):
+        outward = (2 * side - 1) * flux(box, u, diffusion, axis)
+        alpha = stiffness / length * rng.uniform(0.3, 5)
+        return {"D": tn.Dirichlet(u), "N": tn.Neumann(outward), "R": tn.Robin(alpha, outward + alpha * u)}[kind]
+
+    def pair(kind, axis):
+        ends = rng.permutation(list("DNR"))[:2] if kind == "M" else [kind] * 2
+        return tuple(condition(end, axis, side) for side, end in enumerate(ends))
+
+    bc = [tn.Periodic() if kind == "P" else pair(kind, axis) for axis, kind in enumerate(kinds)]
+    source, opaque = manufactured(box, u, diffusion, advection, reaction), dim <= 5 and rng.random() < 0.2
+    label = f"d={dim} {shape} {operator} {''.join(kinds)}{' advection' * bool(advection)}{' callable' * opaque}"
+    pde = tn.PDE(box, diffusion, advection, reaction, bc)
+    return Case(pde, numeric(source, box) if opaque else source, u, tol, label)
+
+
+def _factor(rng, s, sharp):
+    centre, width = rng.uniform(0.1, 0.9), 10 ** rng.uniform(0, 1.8 if sharp else 0.4)
+    return [
+        1.5 + sp.sin(3 * width * s + centre),
+        sp.exp(-((width * (s - centre)) ** 2)) + int(not sharp),
+        1 + centre * s + s**3,
+        2 + sp.tanh(width * (s - centre)),
+        1 / (1 + (width * (s - centre)) ** 2),
+        sp.exp(-width * s),
+    ][rng.integers(6)]
+
+
+def _solution(rng, z):
+    dim = len(z)
+    shape = rng.choice(["product", "sum", "two products", "ridge"][: 4 if dim <= 6 else 2])
+    sharp = rng.random(dim) < (0.5 if dim <= 3 else 1 / dim)
+
+    def factors():
+        return [_factor(rng, s, own) for s, own in zip(z, sharp, strict=True)]
+
+    if shape == "ridge":
+        line = sp.Add(*(rng.uniform(0.2, 1) * s for s in z))
+        return shape, [sp.log(0.5 + line), 1 / (1 + line), sp.sqrt(1 + line**2)][rng.integers(3)]
+    if shape == "two products":
+        return shape, sp.Mul(*factors()) - sp.Mul(*factors()) / 2
+    return shape, (sp.Mul if shape == "product" else sp.Add)(*factors())
+
+
+def _diffusion(rng, z, scale):
+    dim = len(z)
+    kind = rng.choice(["constant", "diagonal", "coupled", "matrix"][: 4 if 1 < dim <= 8 else 2])
+    if kind == "constant":
+        return kind, scale
+    if kind == "diagonal":
+        return kind, [scale * 10 ** rng.uniform(-1, 1) * sp.exp(rng.uniform(-2, 2) * s) for s in z]
+    if kind == "coupled":
+        return kind, scale * (1 + 10 ** rng.uniform(-0.5, 1.5) * sp.Add(*z[1:]) * z[0] / dim)
+    off = rng.uniform(-0.45, 0.45) * (1 if rng.random() < 0.5 else z[0])
+    return kind, [[scale * {0: 1, 1: off}.get(abs(i - j), 0) for j in range(dim)] for i in range(dim)]
