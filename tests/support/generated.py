@@ -41,7 +41,7 @@ def generated(seed):
     u = amplitude * u
     operator, diffusion = _diffusion(rng, z, stiffness)
     speed = stiffness / length * 10 ** rng.uniform(-0.5, 2 if dim <= 3 else 1)
-    advection = [speed * rng.uniform(-1, 1) * (1 + (rng.random() < 0.3) * s) for s in z]
+    advection = [speed * rng.uniform(-1, 1) * (1 + int(rng.random() < 0.3) * s) for s in z]
     advection = advection if rng.random() < 0.35 else None
     reaction = rate * 10 ** rng.uniform(-1, 3) * [1, 1 + sp.Add(*z) / dim, 1 + z[0] * z[-1]][rng.integers(3)]
     if "D" in kinds and rng.random() < 0.5:

@@ -2,7 +2,7 @@
 
 import numpy as np
 import sympy as sp
-from scipy.special import erfc
+from scipy.special import erfc, wofz
 
 
 def numeric(expr, box):
@@ -81,3 +81,42 @@ def flux(box, u, diffusion, axis, slopes=None):
     row = diffusion[axis] if isinstance(diffusion, list) else diffusion
     entries = enumerate(row) if isinstance(row, list) else [(axis, row)]
     return sp.Add(*(a * (slopes[j] if slopes else u.diff(box.x[j])) for j, a in entries if a != 0))
+
+
+def error_near(u, exact, centre, deviation):
+    """The relative L2 error against a Gaussian whose square is the given normal density."""
+    points = np.random.default_rng(0).normal(centre, deviation, (2000, u.box.dim))
+    return float(np.sqrt(np.mean((u(points).numpy() / numeric(exact, u.box)(points) - 1) ** 2)))
+
+
+def product_error(u, waves, count=200):
+    """The relative L2 error for the source ``Π sin(k_i x_i + φ_i)`` of Poisson's equation on the
+    unit cube with zero boundary. The reference integrates products of heat solutions, each the
+    free wave plus a correction, in time; the points are drawn uniformly."""
+    points = np.random.default_rng(0).random((count, len(waves)))
+    lowest, step = np.pi**2 * len(waves), 0.3
+    times = np.exp(np.arange(-40, np.log(40), step)) / lowest
+    product = np.ones((len(times), count))
+    for (k, phase), x in zip(waves, points.T, strict=True):
+        product *= [_heat_from_wave(t, x, k, phase) for t in times]
+    exact = step * times @ product
+    return float(np.linalg.norm(u(points).numpy() - exact) / np.linalg.norm(exact))
+
+
+def _heat_from_wave(t, x, k, phase):
+    """The heat solution on (0, 1) that starts at ``sin(kx + phase)`` and is zero at the ends."""
+    if t > 1e-3:
+        m = np.pi * np.arange(1, 70)
+        difference, total = ((np.sin(w + phase) - np.sin(phase)) / w for w in (k - m, k + m))
+        return np.sin(np.outer(x, m)) @ ((difference - total) * np.exp(-t * m**2))
+
+    def spread(centre):  # the integral over (0, 1) of the free heat kernel times the wave
+        def beyond(end):
+            z = (end - centre) / (2 * np.sqrt(t))
+            sign = np.where(z >= 0, 1, -1)
+            tail = np.exp(1j * k * end - z**2) * wofz(sign * (k * np.sqrt(t) + 1j * z)) / 2
+            return sign * tail + (z < 0) * np.exp(1j * k * centre - t * k**2)
+
+        return (np.exp(1j * phase) * (beyond(0) - beyond(1))).imag
+
+    return spread(x) - spread(-x) - spread(2 - x)
