@@ -36,13 +36,13 @@ COMPARISONS = {
             "reaction": x,
             "bc": [(tn.Dirichlet(y**2), tn.Robin(1 + y, 2)), (tn.Neumann(x), tn.Neumann(-1))],
         },
-        [graded([0, 1], 10, 6)] * 2,
+        [graded([0, 1], 8, 16)] * 2,
         1e-5,
     ),
     "2D, an inclusion of contrast 100": Comparison(
-        square, 1, {"diffusion": sp.Piecewise((100, inside), (1, True))}, [graded([0, 0.3, 0.7, 1], 10)] * 2, 1e-4
+        square, 1, {"diffusion": sp.Piecewise((100, inside), (1, True))}, [graded([0, 0.3, 0.7, 1], 8, 4)] * 2, 1e-4
     ),
-    "3D, coupled coefficients and g = 1": Comparison(solid, 1, coupled_operator(solid.x), [graded([0, 1], 3, 3)] * 3, 1e-4),
+    "3D, coupled coefficients and g = 1": Comparison(solid, 1, coupled_operator(solid.x), [graded([0, 1], 2, 6)] * 3, 1e-4),
     "3D, Robin and Neumann faces": Comparison(
         solid,
         sp.cos(x * z + y),
@@ -50,7 +50,7 @@ COMPARISONS = {
             "diffusion": 1 + x * y * z,
             "bc": [(tn.Robin(2, y), tn.Robin(1)), (tn.Neumann(z), tn.Neumann(0)), (tn.Neumann(0), tn.Robin(3, x))],
         },
-        [graded([0, 1], 2, 2)] * 3,
+        [graded([0, 1], 1, 4)] * 3,
         1e-4,
     ),
 }

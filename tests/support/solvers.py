@@ -13,8 +13,9 @@ from tests.support.references import numeric
 
 
 def graded(breaks, levels, pieces=2):
-    """Nodes between the breaks, halving their spacing towards each one."""
-    steps = np.r_[0, 0.5 ** np.arange(levels + 1, 1, -1), np.linspace(0.25, 0.5, pieces + 1)[1:]]
+    """Even nodes between the breaks, and more that halve their spacing towards each one."""
+    fine = 0.5 ** np.arange(1, levels + 1) / (2 * pieces)
+    steps = np.r_[fine, np.linspace(0, 0.5, pieces + 1)]
     unit = np.unique(np.r_[steps, 1 - steps])
     return np.unique([a + (b - a) * unit for a, b in zip(breaks, breaks[1:], strict=False)])
 

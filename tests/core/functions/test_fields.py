@@ -76,6 +76,9 @@ def test_a_thousand_axes():
     [
         (1e5 * exp(-1e10 * (x - 0.3137) ** 2), math.sqrt(math.pi)),
         (1e6 * exp(-1e6 * x), 1),
+        (1e5 * exp(1e5 * (x - 1.0)), 1),
+        (4e6 * exp(2e3 * (x + w - 2.0)), 1),
+        (1e4 * sp.cosh(1e4 * (x - 0.5)) / sp.cosh(5e3), 2),
         (sp.Piecewise((1e6, sp.Abs(x - 0.41) < 1e-6), (0, True)), 2),
         (1e6 * exp(-1e6 * ((x - 0.3) ** 2 + (x - w) ** 2)), math.pi),
     ],

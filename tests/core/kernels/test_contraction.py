@@ -5,7 +5,7 @@ import torch
 from tensorly.tt_tensor import TTTensor
 
 import tnpde as tn
-from benchmarks.memory import peak_bytes
+from benchmarks.suites.memory import peak_bytes
 from tests.support.references import numeric
 from tnpde.core.functions.cross import Request
 from tnpde.core.functions.fields import as_field

@@ -11,7 +11,7 @@ BOX = tn.Box([(0, 1), (-1, 1), (2, 5)])
         (tn.Grid.gauss(BOX, 3), (3, 3, 3), 1e-14),
         (tn.Grid.gauss(BOX, 3, [[0, 2], [1]]), (9, 3), 1e-14),
         (tn.Grid.sobol(BOX, 256, [[0, 2], [1]]), (256, 256), 2e-3),
-        (tn.Grid.random(BOX, 100), (100, 100, 100), 0.3),
+        (tn.Grid.random(BOX, 10**5, [[0, 1, 2]]), (10**5,), 0.03),
     ],
 )
 def test_every_grid_integrates(grid, shape, error):

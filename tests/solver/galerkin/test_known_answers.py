@@ -4,7 +4,7 @@ import sympy as sp
 from sympy import cos, exp, pi, sin
 
 import tnpde as tn
-from tests.support.catalogue import CATALOGUE, corner_jump, cube, made, measured_error, thin_layers
+from tests.support.catalogue import CATALOGUE, Known, corner_jump, cube, made, measured_error, thin_layers
 from tests.support.generated import generated
 from tests.support.references import flux, true_error
 from tnpde.core.spaces.features import Fourier
@@ -54,15 +54,24 @@ def test_only_the_values_on_the_faces_count(dim):
 
 
 def test_very_thin_layers():
-    check(thin_layers(1e-12), 1e-6)
+    def exact(points):
+        return 1 - np.exp(-1e6 * points[:, 0]) - np.exp(1e6 * (points[:, 0] - 1))
+
+    problem = thin_layers(1e-12)
+    check(problem._replace(exact=exact), 1e-6)
 
 
 @pytest.mark.parametrize("dim, diffusion", [(1, 1e-5), (2, 1e-3), (8, 0.05)])
 def test_strong_advection(dim, diffusion):
+    def exact(points):
+        tail = np.exp(-1 / diffusion)
+        return np.prod(points - (np.exp((points - 1) / diffusion) - tail) / (1 - tail), axis=1)
+
     box, x = cube(dim)
-    u = sp.Mul(*(s - (exp((s - 1) / diffusion) - exp(-1 / diffusion)) / (1 - exp(-1 / diffusion)) for s in x))
-    source = sp.Add(*(u / factor for factor in u.args)) if dim > 1 else 1
-    check(made(box, u)._replace(pde=tn.PDE(box, diffusion, [1] * dim), source=source), 1e-6)
+    tail = exp(-1 / diffusion)
+    factors = [s - (exp((s - 1) / diffusion) - tail) / (1 - tail) for s in x]
+    source = sp.Add(*(sp.Mul(*factors[:k], *factors[k + 1 :]) for k in range(dim)))
+    check(Known(tn.PDE(box, diffusion, [1] * dim), source, exact), 1e-6)
 
 
 @pytest.mark.parametrize("reaction", ["constant", "coupled"])

@@ -42,7 +42,7 @@ def test_the_papers_dense_trunk_and_penalty_reach_four_digits():
 
 
 @pytest.mark.parametrize("loss", [tn.Residual(), tn.Energy()])
-@pytest.mark.parametrize("optimizer, steps", [(ADAM, 150), (LBFGS, 4)])
+@pytest.mark.parametrize("optimizer, steps", [(ADAM, 300), (LBFGS, 4)])
 def test_torch_optimisers(optimizer, steps, loss):
     model = tn.DecGreenNetTT(BOX, hidden=[6])
     history = trained(model, optimizer, loss, steps)

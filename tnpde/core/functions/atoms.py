@@ -34,7 +34,7 @@ class Atoms:
         smooth: dict[Hashable, list[sp.Basic]] = defaultdict(list)
         for key, expr in {key: e for e, key in keys.items() if key not in self._known}.items():
             if len(self._landmarks(expr, axes[expr])[0]):
-                self._known[key] = Separated.of(0, self.resolve([expr], axes[expr]))
+                self._known[key] = self._sharp(expr, axes[expr])
             else:
                 smooth[key[1]].append(expr)
         for exprs in smooth.values():
@@ -50,6 +50,20 @@ class Atoms:
         values = partial(self._values, exprs, axis)
         return resolve(values, start=Partition.at(corners), probes=probes_around(centres))
 
+    def _sharp(self, expr: sp.Basic, axis: int) -> Separated:
+        """A steep factor may leave float64's range, though the product that it is part of does not."""
+        t = np.r_[np.linspace(0, 1, 65), self._landmarks(expr, axis)[0]]
+        logs = np.atleast_1d(expressions.log_size(expr, self._columns(axis, t)))
+        top = logs[np.isfinite(logs)].max(initial=-np.inf)
+        if not 300 < abs(top) < np.inf:
+            return Separated.of(0, self.resolve([expr], axis))
+        scaled = sp.Mul(sp.exp(sp.Float(-top, 30)), expr, evaluate=False)
+        return Separated.of(0, self.resolve([scaled], axis)).scaled(log=top)
+
+    def _columns(self, axis: int, t: np.ndarray) -> dict[sp.Symbol, np.ndarray]:
+        x = self.box.from_unit(t[:, None], (axis,))[:, 0]
+        return defaultdict(lambda: x)
+
     def _smooth(self, exprs: Sequence[sp.Basic], axis: int) -> list[Resolved]:
         sizes = abs(self._values(exprs, axis, gauss(64)[0])).max(0)
         sizes[sizes == 0] = 1
@@ -62,9 +76,7 @@ class Atoms:
         ]
 
     def _values(self, exprs: Sequence[sp.Basic], axis: int, t: np.ndarray) -> np.ndarray:
-        x = self.box.from_unit(t[:, None], (axis,))[:, 0]
-        columns: dict[sp.Symbol, np.ndarray] = defaultdict(lambda: x)
-        values = np.empty((len(t), len(exprs)))
+        columns, values = self._columns(axis, t), np.empty((len(t), len(exprs)))
         for k, expr in enumerate(exprs):
             values[:, k] = expressions.evaluate(expr, columns)
         for k in np.flatnonzero(~np.isfinite(values).all(0)):

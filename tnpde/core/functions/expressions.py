@@ -44,32 +44,74 @@ def evaluate(expr: sp.Basic, columns: Mapping[sp.Symbol, np.ndarray]) -> Any:
 
     ``lambdify`` on the whole takes longer than a solve, and overflows the stack on long sums.
     """
-    known: dict[sp.Basic, Any] = {}
+    with np.errstate(all="ignore"):
+        return _Walk(columns).value(expr)
 
-    def walk(node: sp.Basic) -> Any:
+
+def log_size(expr: sp.Basic, columns: Mapping[sp.Symbol, np.ndarray]) -> Any:
+    """The logarithm of its absolute value, which may be far outside float64's range."""
+    with np.errstate(all="ignore"):
+        return _Walk(columns).logarithm(expr)[1]
+
+
+class _Walk:
+    def __init__(self, columns: Mapping[sp.Symbol, np.ndarray]) -> None:
+        self.columns = columns
+        self.known: dict[sp.Basic, Any] = {}
+
+    def value(self, node: sp.Basic) -> Any:
         if node.is_Symbol:
-            return columns[node]
+            return self.columns[node]
         if isinstance(node, BooleanAtom):
             return bool(node)
         if node.is_Atom:
             return np.float64(number(node))
         if node.func in _FOLDS:
-            return reduce(_FOLDS[node.func], map(walk, node.args))
-        if node in known:
-            return known[node]
+            value = reduce(_FOLDS[node.func], map(self.value, node.args))
+            if node.is_Mul and (_out_of_range(node.args[0]) or not np.isfinite(value).all()):
+                # SymPy writes exp(1000.0 (x - 1)) as a number near zero times exp(1000.0 x).
+                sign, log = self.logarithm(node)
+                return sign * np.exp(log)
+            return value
+        if node in self.known:
+            return self.known[node]
         if isinstance(node, sp.Piecewise):
-            branches = [walk(pair.expr) for pair in node.args]
-            value = np.select([walk(pair.cond) for pair in node.args], branches, np.nan)
+            branches = [self.value(pair.expr) for pair in node.args]
+            value = np.select([self.value(pair.cond) for pair in node.args], branches, np.nan)
         elif node.is_Pow:
-            value = walk(node.base) ** walk(node.exp)
+            value = self.value(node.base) ** self.value(node.exp)
         else:
-            value = _apply(node, [walk(argument) for argument in node.args])
-        if np.size(value) * len(known) < 2**22:
-            known[node] = value
+            value = _apply(node, [self.value(argument) for argument in node.args])
+        if np.size(value) * len(self.known) < 2**22:
+            self.known[node] = value
         return value
 
-    with np.errstate(all="ignore"):
-        return walk(expr)
+    def logarithm(self, node: sp.Basic) -> tuple[Any, Any]:
+        """The sign of a value, and the log of its size."""
+        if node.is_Number and node.is_finite and not node.is_zero:
+            return (1.0 if node > 0 else -1.0), float(sp.log(abs(node)))
+        if isinstance(node, sp.exp):
+            return 1.0, self.value(node.exp)
+        if isinstance(node, sp.cosh | sp.sinh):
+            z, odd = self.value(node.args[0]), isinstance(node, sp.sinh)
+            rest = np.expm1(-2 * abs(z))
+            return np.sign(z) ** odd, abs(z) + np.log(-rest / 2 if odd else 1 + rest / 2)
+        if node.is_Pow:
+            (sign, log), power = self.logarithm(node.base), self.value(node.exp)
+            return np.power(sign + (sign == 0), power), power * log
+        if node.is_Mul or node.is_Add:
+            signs, logs = (np.broadcast_arrays(*own) for own in zip(*map(self.logarithm, node.args), strict=True))
+            if node.is_Mul:
+                return np.prod(signs, axis=0), np.sum(logs, axis=0)
+            top = np.nan_to_num(np.max(logs, axis=0), neginf=0.0)
+            total = sum(sign * np.exp(log - top) for sign, log in zip(signs, logs, strict=True))
+            return np.sign(total), top + np.log(abs(total))
+        value = self.value(node) * 1.0
+        return np.sign(value), np.log(abs(value))
+
+
+def _out_of_range(node: sp.Basic) -> bool:
+    return bool(node.is_Float and not 1e-300 < abs(float(node)) < 1e300)
 
 
 def _apply(node: sp.Basic, arguments: list[Any]) -> Any:

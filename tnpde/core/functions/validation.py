@@ -53,6 +53,6 @@ def _marginal(guess: Separated, site: int, columns: torch.Tensor) -> tuple[np.nd
     part = guess.partitions[site]
     weights = part.rule[1]
     mass = (legendre.at_nodes(part, part) @ columns).square().sum(1).numpy() * weights
-    mass += 1e-3 / len(guess.axes) * weights + 1e-12
+    mass += 1 / (len(guess.axes) * part.size)  # the nodes crowd where the function is rough
     edges = np.r_[0, np.cumsum(np.maximum(weights, 1e-15))]
     return edges / edges[-1], np.r_[0, np.cumsum(mass)] / mass.sum()

@@ -74,6 +74,9 @@ def _sized_to_fit(
 ) -> Perceptron:
     """Add units until training can close the rest of the gap."""
     network, most = hidden.empty(target, span), min(500, len(target.nodes) // 2)
+    for width in (4, 8, 14) if target.dim == 1 else ():  # a few trained units do the work of many
+        network = hidden.grown(network, target, target.tol, width, rng, deadline)
+        network = hidden.trained(network, target, target.tol, 15, deadline)
     misfit = np.inf
     for slack in (10, 1, 0.5, 0.5, 0.5, 0.5, 0.5, 0.5):
         network = hidden.grown(network, target, slack * target.tol, most, rng, deadline)

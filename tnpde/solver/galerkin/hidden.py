@@ -29,7 +29,7 @@ def _candidates(
     directions *= rng.random(directions.shape) ** (2 * (target.dim > 1))  # many near an axis
     directions /= np.linalg.norm(directions, axis=1, keepdims=True)
     steepest = 0.35 / np.linalg.norm(directions * target.spacings.numpy()[at], axis=1)
-    slopes = np.maximum(steepest, 2.0) ** np.sqrt(rng.random(count))
+    slopes = np.maximum(steepest, 2.0) ** rng.random(count) ** 1.5
     weight = directions * slopes[:, None]
     bias = rng.standard_normal(count) * 0.7 - (weight * target.nodes.numpy()[at]).sum(1)
     low, high = network.span.numpy()[:, 0]  # from unit coordinates to the network's own
@@ -95,6 +95,8 @@ def trained(
     Kaufman's Jacobian). Each unit touches one column, so the normal matrix is a Hadamard product."""
     basis, residual, head = target.fit(target.columns(network))
     damping, history = 1e-4, [float(residual.norm())]
+    # A unit may not grow so steep that it turns between two nodes.
+    limits = (1.5 * _turns(network, target)).clamp(min=0.7)
     for _ in range(steps):
         if history[-1] <= tol or deadline.passed or network.size == 1:
             break
@@ -113,8 +115,9 @@ def trained(
             step, failed = torch.linalg.solve_ex(normal + damping * metric, gradient)
             step = step.nan_to_num(0.0, 0.0, 0.0).view(units, each).T
             weight, bias = network.layers[-1]
+            step = step * (_turns(network.with_last(weight + step[:-1], bias + step[-1:]), target) <= limits)
             trial = network.with_last(weight + step[:-1], bias + step[-1:])
-            if not failed and _resolved(trial, network, target):
+            if not failed:
                 fit = target.fit(target.columns(trial))
                 if fit[1].norm() < history[-1]:
                     network, (basis, residual, head), damping = trial, fit, damping / 4
@@ -126,16 +129,12 @@ def trained(
     return network
 
 
-def _resolved(trial: Perceptron, network: Perceptron, target: Target) -> bool:
-    """Whether no unit has grown so steep that it turns between two nodes."""
-
-    def turns(own: Perceptron) -> Tensor:
-        inputs = own.inputs(Jet.of(target.nodes, target.derivatives))
-        z = inputs.linear(own.layers[-1][0].__rmatmul__, own.layers[-1][1])
-        change = (z.first * target.spacings.T[:, :, None]).norm(dim=0)
-        return (change * (z.value.abs() < 3 + change)).amax(0)
-
-    return bool((turns(trial) <= turns(network).clamp(min=0.6)).all())
+def _turns(network: Perceptron, target: Target) -> Tensor:
+    """For each unit, the most that its argument changes between two nodes, where it is active."""
+    inputs, (weight, bias) = network.inputs(Jet.of(target.nodes, target.derivatives)), network.layers[-1]
+    z = inputs.linear(weight.__rmatmul__, bias)
+    change = (z.first * target.spacings.T[:, :, None]).square().sum(0).sqrt()
+    return (change * (z.value.abs() < 3 + change)).amax(0)
 
 
 def filled(network: Perceptron, target: Target, width: int, rng: np.random.Generator) -> Perceptron:

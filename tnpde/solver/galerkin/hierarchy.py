@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tnpde.core.functions.function import Function
 from tnpde.core.functions.separated import Separated
+from tnpde.core.limits import MAX_FEATURES, AccuracyError
 from tnpde.core.spaces.basis import Basis, Constraints
 from tnpde.core.spaces.partition import Partition
 from tnpde.core.spaces.resolve import resolve
@@ -60,6 +61,11 @@ class Hierarchy:
                 elements = elements.graded(side, 8 * diffusion / speed)
         mesh: Mesh = Modes(4, elements) if periodic else elements
         if (wavenumber := math.sqrt(max(depth, 0.0) / diffusion)) > 6:
+            if wavenumber > MAX_FEATURES / 2:
+                raise AccuracyError(
+                    f"The reaction makes {wavenumber / 2 / math.pi:.3g} wavelengths along x{axis}, too "
+                    f"many for the limit of {MAX_FEATURES:,} basis functions. Use a smaller domain."
+                )
             if periodic and wavenumber < 500:
                 return Modes(math.ceil(wavenumber / 5) + 4, elements)
             waves = resolve(lambda t: np.cos(np.c_[wavenumber * t, wavenumber * t + 1.5]), 1e-9)

@@ -7,6 +7,7 @@ two points that share a coordinate. But ``G(x, y) = ∫ Π k_i(t, x_i, y_i) dt``
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -46,8 +47,11 @@ def kernel(hierarchy: Hierarchy, x: np.ndarray, y: np.ndarray, tol: float) -> Te
         far = todo[widths >= _UNIFORM / 2]
         batches = [*np.array_split(far, len(far) // 256 + 1), *todo[widths < _UNIFORM / 2, None]]
         for batch in filter(len, batches):
-            (rough, _), (values[batch], noise) = (pairs.summed(batch, effort + k) for k in (0, 1))
-            errors[batch] = (2 * abs(values[batch] - rough) + noise) / (abs(values[batch]) + 1e-320)
+            rough, fine = (pairs.summed(batch, effort + k) for k in (0, 1))
+            change = rough.mantissa * (rough.log - fine.log).exp() / fine.mantissa - 1
+            value = fine.mantissa * fine.log.exp()
+            error = (2 * change.abs() + fine.noise).where(value.isfinite() & (value.abs() > 1e-300), 1.0)
+            values[batch], errors[batch] = value.cpu().numpy(), error.nan_to_num(1.0).cpu().numpy()
     result = torch.from_numpy(form.pde.sign * values).to(hierarchy.device)
     if len(x) and not errors.max() <= tol:
         cause = (
@@ -58,12 +62,20 @@ def kernel(hierarchy: Hierarchy, x: np.ndarray, y: np.ndarray, tol: float) -> Te
     return result
 
 
+class _Sum(NamedTuple):
+    """Values, and a relative bound of what rounding and the cut in time leave out of them."""
+
+    mantissa: Tensor
+    log: Tensor
+    noise: Tensor
+
+
 class _Pairs:
     def __init__(self, hierarchy: Hierarchy, x: np.ndarray, y: np.ndarray, tol: float) -> None:
         self.hierarchy, self.form, self.x, self.y, self.tol = hierarchy, hierarchy.form, x, y, tol
         ranges = {own: own.extremes(trial=1, test=1) for own in set(hierarchy.layout.axes)}
         self.diffusions = np.array([ranges[own] for own in hierarchy.layout.axes])
-        self.steps = x - y
+        self.steps, self.decay = x - y, hierarchy.system(hierarchy.start).spectrum.decay
         periodic = sorted(self.form.boundary.periodic)
         self.steps[:, periodic] -= self.steps[:, periodic].round()
         self.distances = (self.steps**2 / self.diffusions[:, 1]).sum(1)  # squared, as a time
@@ -71,7 +83,8 @@ class _Pairs:
     def earliest(self, rows: np.ndarray, effort: int) -> np.ndarray:
         """The first time that counts. In free space, ``‖x - y‖² / 4t`` follows a gamma law."""
         tail = gammainccinv(max(self.form.box.dim / 2 - 1, 0.5), self.tol / 30)
-        return self.distances[rows] / (4 * (tail + 2) * 1.4**effort)
+        screening = np.minimum(np.sqrt(self.distances[rows] * self.decay), 40)
+        return self.distances[rows] / (4 * (tail + screening + 1) * 1.3**effort)
 
     def _mesh(self, axis: int, rows: np.ndarray, time: float, effort: int) -> Elements:
         width = math.sqrt(time * self.diffusions[axis, 0])
@@ -98,8 +111,7 @@ class _Pairs:
         own = replace(Partition.at(apart, own.degrees[0]), corners=())
         return Elements(union(own, base.with_degrees(lambda degree: degree + 4 * effort)))
 
-    def summed(self, rows: np.ndarray, effort: int) -> tuple[np.ndarray, np.ndarray]:
-        """The kernel at some pairs, and a bound of what rounding and the cut in time leave out."""
+    def summed(self, rows: np.ndarray, effort: int) -> _Sum:
         first, form = self.earliest(rows, effort), self.form
         system = self.hierarchy.system(
             [self._mesh(a, rows, first.min(), effort) for a in range(form.box.dim)]
@@ -127,7 +139,6 @@ class _Pairs:
         (total, shift), (error, error_shift) = (
             log_sum(s, logs, 0) for s in (signs, signs.abs() * noise + edge)
         )
-        value = total * shift.exp()
         if form.floating:  # without the constant mode, at every time
-            value = value - (log_weights.logsumexp(0) - form.box.log_volume).exp()
-        return value.cpu().numpy(), (error * error_shift.exp()).cpu().numpy()
+            total = total - (log_weights.logsumexp(0) - form.box.log_volume - shift).exp()
+        return _Sum(total, shift, error * (error_shift - shift).exp() / total.abs())

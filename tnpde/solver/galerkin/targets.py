@@ -110,7 +110,8 @@ def _oversampled(part: Partition, dim: int, tol: float) -> Partition:
         return Partition(degrees=(43 if dim == 2 else 14,))
     steps = 4.0 ** -np.arange(2, min(13, math.ceil(-math.log(tol, 4))))
     near = (np.array(part.corners)[:, None] + np.r_[-steps, steps]).ravel()
-    return union(part, replace(Partition.at(near), corners=())).with_degrees(lambda p: 2 * p + 16)
+    least = Partition(degrees=(0,) if len(part.degrees) > 4 else (48 // len(part.degrees),))
+    return union(part, least, replace(Partition.at(near), corners=())).with_degrees(lambda p: 2 * p + 16)
 
 
 def site_profiles(
