@@ -30,7 +30,9 @@ points[:, [0, 7]] = torch.cartesian_prod(line, line)
 figure = Figure(figsize=(8, 3.3), layout="constrained")
 images = {"learned solution": u(points), "error": u(points) - reference(points)}
 for panel, (title, values) in zip(figure.subplots(1, 2), images.items(), strict=True):
-    figure.colorbar(panel.imshow(values.view(101, 101).T, origin="lower", extent=(0, 1, 0, 1)))
+    figure.colorbar(
+        panel.imshow(values.view(101, 101).T.numpy(), origin="lower", extent=(0, 1, 0, 1))
+    )
     panel.set(title=title, xlabel="x0", ylabel="x7")
 figure.suptitle("An unseen source at d = 8, with the other axes at 1/2")
 figure.savefig("family.png", dpi=90)

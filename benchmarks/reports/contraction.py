@@ -17,21 +17,30 @@ def measured(suite, case):
     times = [1e3 * min(timeit.repeat(call, number=1, repeat=3)) for call in calls]
     peaks = [peak(case) / 1e6 for peak in (suite.track_forward_bytes, suite.track_backward_bytes)]
     share = suite.track_share_of_budget(case) if isinstance(suite, FullContraction) else None
-    print(type(suite).__name__, case, *(f"{v:.3g}" for v in (*peaks, *times)), share or "", flush=True)
+    print(
+        type(suite).__name__, case, *(f"{v:.3g}" for v in (*peaks, *times)), share or "", flush=True
+    )
     return peaks, times
 
 
 def main():
     figure = Figure(figsize=(11, 6), layout="constrained")
     panels = figure.subplots(2, 3, sharey="row")
-    for suite, name, colour in ((SeparableContraction(), "separable", "C0"), (FullContraction(), "full", "C1")):
+    for suite, name, colour in (
+        (SeparableContraction(), "separable", "C0"),
+        (FullContraction(), "full", "C1"),
+    ):
         results = {case: measured(suite, case) for case in suite.params[0]}
         for k, base in enumerate(suite.base):
             cases = [c for c in results if (*c[:k], base, *c[k + 1 :]) == suite.base]
             for row in (0, 1):
-                for mode, (style, label) in enumerate((("o-", "no gradients"), ("s--", "with backward"))):
+                for mode, (style, label) in enumerate(
+                    (("o-", "no gradients"), ("s--", "with backward"))
+                ):
                     values = [results[case][row][mode] for case in cases]
-                    panels[row, k].loglog([c[k] for c in cases], values, style, color=colour, label=f"{name}, {label}")
+                    panels[row, k].loglog(
+                        [c[k] for c in cases], values, style, color=colour, label=f"{name}, {label}"
+                    )
     for k, name in enumerate(NAMES):
         panels[0, k].axhline(BUDGET / 1e6, color="C1", linestyle=":", label="the full one's budget")
         panels[1, k].set_xlabel(name)

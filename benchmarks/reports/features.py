@@ -6,7 +6,13 @@ import tnpde as tn
 from benchmarks.reports.table import header, row, timed
 from tests.support.catalogue import CATALOGUE, measured_error
 
-NAMES = ["Helmholtz, d=3", "coupled coefficients, d=10", "constant source, d=10", "wave front, d=2", "thin layers, d=1"]
+NAMES = [
+    "Helmholtz, d=3",
+    "coupled coefficients, d=10",
+    "constant source, d=10",
+    "wave front, d=2",
+    "thin layers, d=1",
+]
 
 
 class Chebyshev(tn.Features):
@@ -30,7 +36,9 @@ def cell(name, features):
 
     def attempt():
         try:
-            return tn.solve(problem.pde, problem.source, method=tn.Galerkin(features, time_limit=20)), ""
+            return tn.solve(
+                problem.pde, problem.source, method=tn.Galerkin(features, time_limit=20)
+            ), ""
         except tn.AccuracyError as error:
             return error.best, "refused: "
 

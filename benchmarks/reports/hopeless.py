@@ -14,7 +14,11 @@ JOBS = {
     "noise as a source, d=10": (tn.PDE(box), lambda points: rng.standard_normal(len(points)), 1e-6),
     "tol=1e-20, d=10": (tn.PDE(box), 1, 1e-20),
     "resonance, d=2": (tn.PDE(square, reaction=-2 * np.pi**2), 1, 1e-6),
-    "ranks explode in the source, d=10": (tn.PDE(box), sp.sin(30 * sp.Add(*map(sp.Mul, x, x[::-1]))), 1e-6),
+    "ranks explode in the source, d=10": (
+        tn.PDE(box),
+        sp.sin(30 * sp.Add(*map(sp.Mul, x, x[::-1]))),
+        1e-6,
+    ),
     "a source that jumps on a circle, d=2": (tn.PDE(square), sp.Heaviside(0.5 - p**2 - q**2), 1e-6),
     "ranks explode in the solve, d=10, tol=1e-12": (tn.PDE(box, **coupled_operator(x)), 1, 1e-12),
 }

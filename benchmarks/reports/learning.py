@@ -17,7 +17,14 @@ from tests.support.solvers import distance
 def paper():
     bubble = tn.problems.bubble(15)
     jobs = [("bubble, d=2", bubble, [bubble.source], 1e-6)]
-    jobs.append(("bubble, from a = 10, ..., 100 to a = 15", bubble, [tn.problems.bubble(a).source for a in range(10, 101, 10)], 1e-6))
+    jobs.append(
+        (
+            "bubble, from a = 10, ..., 100 to a = 15",
+            bubble,
+            [tn.problems.bubble(a).source for a in range(10, 101, 10)],
+            1e-6,
+        )
+    )
     for dim in (2, 3, 4, 100):
         problem = tn.problems.sines(dim)
         jobs.append((f"sines, d={dim}", problem, [problem.source], 1e-5 if dim == 100 else 1e-6))
@@ -28,14 +35,29 @@ def paper():
 
 
 def families():
-    for name, family in (("24 Gaussians of varying width, d=8", widening_peaks()), ("81 moving Gaussians, d=4", moving_peaks())):
+    for name, family in (
+        ("24 Gaussians of varying width, d=8", widening_peaks()),
+        ("81 moving Gaussians, d=4", moving_peaks()),
+    ):
         G, seconds = timed(tn.learn, family.pde, family.sources, family.tol)
         solutions, each = timed(G, [source for source, _ in family.unseen])
-        worst = max(true_error(u, exact, 1000) for u, (_, exact) in zip(solutions, family.unseen, strict=True))
+        worst = max(
+            true_error(u, exact, 1000)
+            for u, (_, exact) in zip(solutions, family.unseen, strict=True)
+        )
         points = family.pde.domain.sample(2000)
-        values = np.linalg.svd([(v := G(source)(points).numpy()) / np.linalg.norm(v) for source in family.sources], compute_uv=False)
+        values = np.linalg.svd(
+            [(v := G(source)(points).numpy()) / np.linalg.norm(v) for source in family.sources],
+            compute_uv=False,
+        )
         rank = (values > family.tol * values[0]).sum()
-        row(f"{name} (numerical rank {rank})", f"{family.tol:.0e}", worst, seconds, each / len(solutions))
+        row(
+            f"{name} (numerical rank {rank})",
+            f"{family.tol:.0e}",
+            worst,
+            seconds,
+            each / len(solutions),
+        )
 
 
 def ridges():
@@ -58,7 +80,13 @@ def coefficients():
         for label, groups in (("TT", None), ("TT-C", [[0, 1], [2, 3]])):
             G, seconds = timed(tn.learn, pde, [source], 1e-4, method=tn.Galerkin(groups=groups))
             u, each = timed(G, source)
-            row(f"reaction-diffusion, d=4, {name}, {label}", "1e-04", distance(u, *reference), seconds, each)
+            row(
+                f"reaction-diffusion, d=4, {name}, {label}",
+                "1e-04",
+                distance(u, *reference),
+                seconds,
+                each,
+            )
 
 
 def training():
@@ -71,7 +99,10 @@ def training():
         row(f"bubble, dense trunk [16, 16], Gauss-Newton, {boundary} boundary", error, seconds)
     layers = thin_layers(1e-4)
     for hidden in (False, True):
-        model, method = tn.DecGreenNetTT(layers.pde, hidden=[16]), tn.Training(tn.Alternating(1e-8, hidden))
+        model, method = (
+            tn.DecGreenNetTT(layers.pde, hidden=[16]),
+            tn.Training(tn.Alternating(1e-8, hidden)),
+        )
         _, seconds = timed(tn.train, model, layers.pde, [1], method=method)
         name = f"layers of width 0.01, 16 units, hidden layer {'trained' if hidden else 'frozen'}"
         row(name, true_error(model.function(1), layers.exact), seconds)

@@ -27,7 +27,9 @@ def no_closed_form():
         u, seconds = timed(tn.solve, pde, comparison.source, comparison.tol)
         row(name, f"{comparison.tol:.0e}", against_finite_elements(u, comparison), seconds)
     box, x = cube(10)
-    (u, seconds), (tight, longer) = (timed(tn.solve, tn.PDE(box, **coupled_operator(x)), 1, tol) for tol in (1e-4, 3e-6))
+    (u, seconds), (tight, longer) = (
+        timed(tn.solve, tn.PDE(box, **coupled_operator(x)), 1, tol) for tol in (1e-4, 3e-6)
+    )
     name = f"d=10, coupled coefficients and g = 1, against tol=3e-6 ({longer:.0f} s)"
     row(name, "1e-04", float((u - tight).norm() / tight.norm()), seconds)
 
@@ -39,8 +41,8 @@ def many_sources():
     sources, shapes = zip(*(waves(box, rng) for _ in range(100)), strict=True)
     solutions, seconds = zip(*(timed(G, source) for source in sources), strict=True)
     worst = max(map(product_error, solutions, shapes))
-    print(f"\nmany sources: {refining:.2f} s for the first five; then a mean of {1e3 * np.mean(seconds):.0f} ms, "
-          f"a median of {1e3 * np.median(seconds):.0f} ms; largest error {worst:.1e}")  # fmt: skip
+    header("Seconds for five sources", "Then mean ms", "Median ms", "Largest error of 100")
+    row(refining, 1e3 * np.mean(seconds), 1e3 * np.median(seconds), worst)
 
 
 def kernel():
@@ -49,7 +51,8 @@ def kernel():
     apart = np.linalg.norm(x - y, axis=1) >= 0.2
     values, seconds = timed(tn.green(tn.PDE(cube(3)[0])).kernel, x[apart], y[apart])
     worst = abs(values.numpy() / cube_kernel(x[apart], y[apart]) - 1).max()
-    print(f"\nkernel: {apart.sum()} pairs, {apart[:200].sum()} along one axis, in {seconds:.2f} s; largest error {worst:.1e}")
+    header("Kernel pairs", "Along one axis", "Seconds", "Largest error")
+    row(apart.sum(), apart[:200].sum(), seconds, worst)
 
 
 if __name__ == "__main__":

@@ -20,15 +20,23 @@ def main():
     for seed in range(options.start, options.start + options.count):
         case, start = generated(seed), time.perf_counter()
         try:
-            u = tn.solve(case.pde, case.source, case.tol, method=tn.Galerkin(time_limit=options.time_limit))
+            u = tn.solve(
+                case.pde, case.source, case.tol, method=tn.Galerkin(time_limit=options.time_limit)
+            )
         except tn.AccuracyError as error:
             refused += 1
-            print(f"{seed:4} {time.perf_counter() - start:6.1f} s {case.label}: REFUSED {error}", flush=True)
+            print(
+                f"{seed:4} {time.perf_counter() - start:6.1f} s {case.label}: REFUSED {error}",
+                flush=True,
+            )
             continue
         seconds, error = time.perf_counter() - start, true_error(u, case.exact)
         rows.append((error / case.tol, u.error_estimate / max(error, 1e-16), seconds))
         figures = f"tol {case.tol:.0e}, estimate {u.error_estimate:.1e}, error {error:.1e}"
-        print(f"{seed:4} {seconds:6.1f} s {case.label}: {figures}{' WRONG' * (error > case.tol)}", flush=True)
+        print(
+            f"{seed:4} {seconds:6.1f} s {case.label}: {figures}{' WRONG' * (error > case.tol)}",
+            flush=True,
+        )
     over, sharpness, seconds = np.array(rows).T
     print(f"solved {len(rows)}, refused {refused}, above tol {(over > 1).sum()}")
     print(f"largest error / tol: {over.max():.2g}")

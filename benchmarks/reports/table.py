@@ -32,4 +32,6 @@ def wanted(name):
 
 def peak_gigabytes():
     """Of the whole process so far, imports included."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
+        1e9 if sys.platform == "darwin" else 1e6
+    )

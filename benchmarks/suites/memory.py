@@ -8,7 +8,9 @@ from torch.profiler import ProfilerActivity, profile
 
 def peak_bytes(work):
     """The most bytes that tensors made by ``work()`` held at once, on the CPU."""
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as profiler:
+    with profile(
+        activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True
+    ) as profiler:
         work()
     events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())

@@ -1,5 +1,6 @@
 """Public problems with known answers. Each stands for a kind of problem."""
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -24,11 +25,13 @@ def cube(dim, interval=(0, 1)):
 
 def made(box, u, bc=None, **operator):
     """The problem that ``u`` solves, by default with its own values as Dirichlet data."""
-    return Known(tn.PDE(box, bc=bc or tn.Dirichlet(u), **operator), manufactured(box, u, **operator), u)
+    return Known(
+        tn.PDE(box, bc=bc or tn.Dirichlet(u), **operator), manufactured(box, u, **operator), u
+    )
 
 
 def neighbours(x):
-    return Add(*(a * b for a, b in zip(x, x[1:], strict=False)))
+    return Add(*(a * b for a, b in pairwise(x)))
 
 
 def constant_source(dim):
@@ -63,7 +66,11 @@ def black_box():
 
 
 def coupled_operator(x):
-    return {"diffusion": 1 + Add(*x) / len(x), "advection": [1] * len(x), "reaction": 1 + neighbours(x)}
+    return {
+        "diffusion": 1 + Add(*x) / len(x),
+        "advection": [1] * len(x),
+        "reaction": 1 + neighbours(x),
+    }
 
 
 def coupled():
@@ -106,9 +113,14 @@ def corner_jump():
     def solution(points):  # the strip's solution, reflected in x = 1
         x, y = np.asarray(points).T
         images = [(1, x + 2 * m) for m in range(8)] + [(-1, 2 * m - x) for m in range(1, 9)]
-        return sum(2 / np.pi * sign * np.arctan2(np.sin(np.pi * y), np.sinh(np.pi * s)) for sign, s in images)
+        return sum(
+            2 / np.pi * sign * np.arctan2(np.sin(np.pi * y), np.sinh(np.pi * s))
+            for sign, s in images
+        )
 
-    return Known(tn.PDE(cube(2)[0], bc=[(tn.Dirichlet(1), tn.Dirichlet(0)), tn.Dirichlet(0)]), 0, solution)
+    return Known(
+        tn.PDE(cube(2)[0], bc=[(tn.Dirichlet(1), tn.Dirichlet(0)), tn.Dirichlet(0)]), 0, solution
+    )
 
 
 def channel():
@@ -117,7 +129,9 @@ def channel():
 
 
 def overflowing():
-    return Known(tn.PDE(cube(1000, (0, 10))[0], reaction=1, bc=tn.Neumann(0)), 1, lambda p: np.ones(len(p)))
+    return Known(
+        tn.PDE(cube(1000, (0, 10))[0], reaction=1, bc=tn.Neumann(0)), 1, lambda p: np.ones(len(p))
+    )
 
 
 def underflowing():
@@ -149,14 +163,23 @@ CATALOGUE = {
     "harmonic pairs, d=10": (pairs, 1e-8),
     "sum of squares, d=100": (lambda: additive(100, lambda x: x**2), 1e-8),
     "cosines times sines, d=20": (cosines_times_sines, 1e-8),
-    "Neumann data, d=20": (lambda: additive(20, lambda x: sin(pi * x), reaction=pi**2, bc=tn.Neumann(-pi)), 1e-8),
+    "Neumann data, d=20": (
+        lambda: additive(20, lambda x: sin(pi * x), reaction=pi**2, bc=tn.Neumann(-pi)),
+        1e-8,
+    ),
     "Helmholtz, d=3": (helmholtz, 1e-8),
-    "two frequencies, d=1": (lambda: additive(1, lambda x: sin(2 * pi * x) + sin(50 * pi * x) / 10), 1e-8),
+    "two frequencies, d=1": (
+        lambda: additive(1, lambda x: sin(2 * pi * x) + sin(50 * pi * x) / 10),
+        1e-8,
+    ),
     "peak, d=2": (lambda: plane(lambda x, y: exp(-1000 * ((x - 0.5) ** 2 + (y - 0.5) ** 2))), 1e-8),
     "black box, d=10": (black_box, 1e-6),
     "coupled coefficients, d=10": (coupled, 1e-6),
     "mixed derivatives, d=6": (mixed_derivatives, 1e-6),
-    "boundary layer, d=2": (lambda: plane(_boundary_layer, (-1, 1), diffusion=0.1, advection=[2, 1]), 1e-6),
+    "boundary layer, d=2": (
+        lambda: plane(_boundary_layer, (-1, 1), diffusion=0.1, advection=[2, 1]),
+        1e-6,
+    ),
     "wave front, d=2": (lambda: plane(_wave_front), 1e-6),
     "long and indefinite, d=1": (long_and_indefinite, 1e-6),
     "thin layers, d=1": (thin_layers, 1e-6),

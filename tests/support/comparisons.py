@@ -40,15 +40,25 @@ COMPARISONS = {
         1e-5,
     ),
     "2D, an inclusion of contrast 100": Comparison(
-        square, 1, {"diffusion": sp.Piecewise((100, inside), (1, True))}, [graded([0, 0.3, 0.7, 1], 8, 4)] * 2, 1e-4
+        square,
+        1,
+        {"diffusion": sp.Piecewise((100, inside), (1, True))},
+        [graded([0, 0.3, 0.7, 1], 8, 4)] * 2,
+        1e-4,
     ),
-    "3D, coupled coefficients and g = 1": Comparison(solid, 1, coupled_operator(solid.x), [graded([0, 1], 2, 6)] * 3, 1e-4),
+    "3D, coupled coefficients and g = 1": Comparison(
+        solid, 1, coupled_operator(solid.x), [graded([0, 1], 2, 6)] * 3, 1e-4
+    ),
     "3D, Robin and Neumann faces": Comparison(
         solid,
         sp.cos(x * z + y),
         {
             "diffusion": 1 + x * y * z,
-            "bc": [(tn.Robin(2, y), tn.Robin(1)), (tn.Neumann(z), tn.Neumann(0)), (tn.Neumann(0), tn.Robin(3, x))],
+            "bc": [
+                (tn.Robin(2, y), tn.Robin(1)),
+                (tn.Neumann(z), tn.Neumann(0)),
+                (tn.Neumann(0), tn.Robin(3, x)),
+            ],
         },
         [graded([0, 1], 1, 4)] * 3,
         1e-4,
@@ -60,5 +70,8 @@ def reaction_diffusion(kind):
     """A problem at d = 4 whose source is not separable, and its dense reference."""
     box, s = cube(4)
     source = sp.log(2 + sum(s)) if kind == "log" else sp.sqrt(1 + sum(own**2 for own in s))
-    operator = {"diffusion": 1 + s[0] * s[2] / 2 + s[1] / 3, "reaction": 1 + sum(own**2 for own in s)}
+    operator = {
+        "diffusion": 1 + s[0] * s[2] / 2 + s[1] / 3,
+        "reaction": 1 + sum(own**2 for own in s),
+    }
     return tn.PDE(box, **operator), source, collocation(box, 20, source, **operator)

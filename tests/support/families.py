@@ -19,7 +19,9 @@ class Family(NamedTuple):
 
 def peak(box, sharpness, centres):
     """A Gaussian source, and its solution from sine series of the heat equation."""
-    source = sp.exp(-sharpness * sp.Add(*((x - c) ** 2 for x, c in zip(box.x, centres, strict=True))))
+    source = sp.exp(
+        -sharpness * sp.Add(*((x - c) ** 2 for x, c in zip(box.x, centres, strict=True)))
+    )
 
     def solution(points):
         count, step = 2048, 0.4
@@ -39,7 +41,12 @@ def widening_peaks():
     box, _ = cube(8)
     centres = np.linspace(0.35, 0.65, 8)
     sources = [peak(box, a, centres)[0] for a in np.linspace(1, 20, 24)]
-    return Family(tn.PDE(box), sources, [peak(box, a, centres) for a in np.random.default_rng(0).uniform(1, 20, 10)], 1e-4)
+    return Family(
+        tn.PDE(box),
+        sources,
+        [peak(box, a, centres) for a in np.random.default_rng(0).uniform(1, 20, 10)],
+        1e-4,
+    )
 
 
 def moving_peaks():

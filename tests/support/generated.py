@@ -21,10 +21,15 @@ def generated(seed):
     """A problem whose dimension, scales, coefficients, conditions and tolerance are all drawn."""
     rng = np.random.default_rng(seed)
     dim = int(rng.choice([1, 2, 2, 2, 3, 3, 4, 5, 6, 8, 12, 20]))
-    length, amplitude, stiffness = (10 ** rng.uniform(-8, 8) if rng.random() < 0.5 else 1.0 for _ in range(3))
+    length, amplitude, stiffness = (
+        10 ** rng.uniform(-8, 8) if rng.random() < 0.5 else 1.0 for _ in range(3)
+    )
     lengths = length * 10 ** rng.uniform(-0.5, 0.5, dim)
     lows = lengths * rng.uniform(-2, 1, dim)
-    box, tol = tn.Box(list(zip(lows, lows + lengths, strict=True))), 10.0 ** -int(rng.integers(3, 10))
+    box, tol = (
+        tn.Box(list(zip(lows, lows + lengths, strict=True))),
+        10.0 ** -int(rng.integers(3, 10)),
+    )
     rate = stiffness / length**2
     if rng.random() < 0.15:  # singular at every edge, and not of low rank by construction
         diffusion = stiffness * 10 ** rng.uniform(-1, 1, dim)
@@ -34,31 +39,48 @@ def generated(seed):
         return Case(pde, amplitude, lambda p: amplitude * solution(p), tol, f"d={dim} torsion")
 
     unit = [(x - a) / b for x, a, b in zip(box.x, lows, lengths, strict=True)]
-    kinds = rng.choice(list("DDDNRMP"), dim) if rng.random() < 0.7 else [rng.choice(list("DNR"))] * dim
+    kinds = (
+        rng.choice(list("DDDNRMP"), dim) if rng.random() < 0.7 else [rng.choice(list("DNR"))] * dim
+    )
     # On a periodic axis, everything depends on a periodic coordinate.
-    z = [(1 + sp.sin(2 * sp.pi * s + 1)) / 2 if k == "P" else s for s, k in zip(unit, kinds, strict=True)]
+    z = [
+        (1 + sp.sin(2 * sp.pi * s + 1)) / 2 if k == "P" else s
+        for s, k in zip(unit, kinds, strict=True)
+    ]
     shape, u = _solution(rng, z)
     u = amplitude * u
     operator, diffusion = _diffusion(rng, z, stiffness)
     speed = stiffness / length * 10 ** rng.uniform(-0.5, 2 if dim <= 3 else 1)
     advection = [speed * rng.uniform(-1, 1) * (1 + int(rng.random() < 0.3) * s) for s in z]
     advection = advection if rng.random() < 0.35 else None
-    reaction = rate * 10 ** rng.uniform(-1, 3) * [1, 1 + sp.Add(*z) / dim, 1 + z[0] * z[-1]][rng.integers(3)]
+    reaction = (
+        rate
+        * 10 ** rng.uniform(-1, 3)
+        * [1, 1 + sp.Add(*z) / dim, 1 + z[0] * z[-1]][rng.integers(3)]
+    )
     if "D" in kinds and rng.random() < 0.5:
         reaction = 0 if rng.random() < 0.6 else -rate * rng.uniform(1, 60)
 
     def condition(kind, axis, side):
         outward = (2 * side - 1) * flux(box, u, diffusion, axis)
         alpha = stiffness / length * rng.uniform(0.3, 5)
-        return {"D": tn.Dirichlet(u), "N": tn.Neumann(outward), "R": tn.Robin(alpha, outward + alpha * u)}[kind]
+        return {
+            "D": tn.Dirichlet(u),
+            "N": tn.Neumann(outward),
+            "R": tn.Robin(alpha, outward + alpha * u),
+        }[kind]
 
     def pair(kind, axis):
         ends = rng.permutation(list("DNR"))[:2] if kind == "M" else [kind] * 2
         return tuple(condition(end, axis, side) for side, end in enumerate(ends))
 
     bc = [tn.Periodic() if kind == "P" else pair(kind, axis) for axis, kind in enumerate(kinds)]
-    source, opaque = manufactured(box, u, diffusion, advection, reaction), dim <= 5 and rng.random() < 0.2
-    label = f"d={dim} {shape} {operator} {''.join(kinds)}{' advection' * bool(advection)}{' callable' * opaque}"
+    source, opaque = (
+        manufactured(box, u, diffusion, advection, reaction),
+        dim <= 5 and rng.random() < 0.2,
+    )
+    label = f"d={dim} {shape} {operator} {''.join(kinds)}"
+    label += " advection" * bool(advection) + " callable" * opaque
     pde = tn.PDE(box, diffusion, advection, reaction, bc)
     return Case(pde, numeric(source, box) if opaque else source, u, tol, label)
 
@@ -101,4 +123,6 @@ def _diffusion(rng, z, scale):
     if kind == "coupled":
         return kind, scale * (1 + 10 ** rng.uniform(-0.5, 1.5) * sp.Add(*z[1:]) * z[0] / dim)
     off = rng.uniform(-0.45, 0.45) * (1 if rng.random() < 0.5 else z[0])
-    return kind, [[scale * {0: 1, 1: off}.get(abs(i - j), 0) for j in range(dim)] for i in range(dim)]
+    return kind, [
+        [scale * {0: 1, 1: off}.get(abs(i - j), 0) for j in range(dim)] for i in range(dim)
+    ]

@@ -37,7 +37,9 @@ def _heat_from_one(t, x):
         return np.sin(x[..., None] * k) @ (4 / k * np.exp(-t * k**2))
     images = 3 if t > 1e-3 else 1
     width = 2 * np.sqrt(t)
-    return 1 - sum((-1) ** m * (erfc((m + x) / width) + erfc((m + 1 - x) / width)) for m in range(images))
+    return 1 - sum(
+        (-1) ** m * (erfc((m + x) / width) + erfc((m + 1 - x) / width)) for m in range(images)
+    )
 
 
 def torsion(box, diffusion=1.0, reaction=0.0):
@@ -49,7 +51,9 @@ def torsion(box, diffusion=1.0, reaction=0.0):
     def solution(points):
         unit, total = (np.asarray(points) - box.low) / box.lengths, 0.0
         for t in times:
-            factors = (_heat_from_one(t * rate, unit[:, rates == rate]).prod(1) for rate in set(rates))
+            factors = (
+                _heat_from_one(t * rate, unit[:, rates == rate]).prod(1) for rate in set(rates)
+            )
             total = total + step * t * np.exp(-reaction * t) * np.prod(list(factors), axis=0)
         return total
 
@@ -73,7 +77,9 @@ def manufactured(box, u, diffusion=1, advection=None, reaction=0):
     """The source for which ``u`` is the solution."""
     slopes = [u.diff(x) for x in box.x]
     parts = [reaction * u, *(b * slope for b, slope in zip(advection or (), slopes, strict=False))]
-    return sp.Add(*parts, *(-flux(box, u, diffusion, i, slopes).diff(x) for i, x in enumerate(box.x)))
+    return sp.Add(
+        *parts, *(-flux(box, u, diffusion, i, slopes).diff(x) for i, x in enumerate(box.x))
+    )
 
 
 def flux(box, u, diffusion, axis, slopes=None):

@@ -1,6 +1,7 @@
 """Independent solvers for problems that have no closed form."""
 
 from functools import reduce
+from itertools import pairwise
 
 import numpy as np
 import skfem
@@ -17,7 +18,7 @@ def graded(breaks, levels, pieces=2):
     fine = 0.5 ** np.arange(1, levels + 1) / (2 * pieces)
     steps = np.r_[fine, np.linspace(0, 0.5, pieces + 1)]
     unit = np.unique(np.r_[steps, 1 - steps])
-    return np.unique([a + (b - a) * unit for a, b in zip(breaks, breaks[1:], strict=False)])
+    return np.unique([a + (b - a) * unit for a, b in pairwise(breaks)])
 
 
 def finite_elements(box, nodes, source, diffusion=1, advection=None, reaction=0, bc=None):
@@ -45,16 +46,23 @@ def finite_elements(box, nodes, source, diffusion=1, advection=None, reaction=0,
     for axis, pair in enumerate(bc or [(tn.Dirichlet(0),) * 2] * dim):
         for end, condition in zip(box.intervals[axis], pair, strict=True):
             facets = mesh.facets_satisfying(lambda p, a=axis, e=end: abs(p[a] - e) < 1e-13)
+            if condition == tn.Neumann(0):
+                continue
             if isinstance(condition, tn.Dirichlet):
                 dofs = basis.get_dofs(facets).all()
                 values[dofs], fixed[dofs] = at(condition.h, basis.doflocs[:, dofs]), True
                 continue
-            face, alpha = skfem.FacetBasis(mesh, element, facets=facets), getattr(condition, "alpha", 0)
+            face, alpha = (
+                skfem.FacetBasis(mesh, element, facets=facets),
+                getattr(condition, "alpha", 0),
+            )
             matrix += skfem.BilinearForm(lambda u, v, w, a=alpha: at(a, w.x) * u * v).assemble(face)
             load += skfem.LinearForm(lambda v, w, h=condition.h: at(h, w.x) * v).assemble(face)
     system = skfem.condense(matrix, load, x=values, D=np.flatnonzero(fixed))
     solution = skfem.solve(*system, solver=None if dim == 2 else _iterative)
-    shares = [np.gradient(own)[np.searchsorted(own, p)] for own, p in zip(nodes, mesh.p, strict=True)]
+    shares = [
+        np.gradient(own)[np.searchsorted(own, p)] for own, p in zip(nodes, mesh.p, strict=True)
+    ]
     return mesh.p.T, np.prod(shares, axis=0), solution[basis.nodal_dofs[0]]
 
 
@@ -74,7 +82,10 @@ def collocation(box, degree, source, diffusion=1, reaction=0):
     slope = np.outer(signs, 1 / signs) / (nodes[:, None] - nodes + np.eye(degree + 1))
     slope -= np.diag(slope.sum(1))
     points = np.stack(np.meshgrid(*[nodes] * box.dim, indexing="ij"), -1)
-    fields = (numeric(sp.sympify(e), box)(points.reshape(-1, box.dim)) for e in (diffusion, reaction, source))
+    fields = (
+        numeric(sp.sympify(e), box)(points.reshape(-1, box.dim))
+        for e in (diffusion, reaction, source)
+    )
     a, c, g = (field.reshape(points.shape[:-1]) for field in fields)
     inner, axes = (slice(1, -1),) * box.dim, range(box.dim)
     values, vectors = np.linalg.eig(-(slope @ slope)[1:-1, 1:-1])
@@ -87,7 +98,9 @@ def collocation(box, degree, source, diffusion=1, reaction=0):
         return (c * u - sum(along(slope, a * along(slope, u, k), k) for k in axes))[inner].ravel()
 
     def poisson(flat):
-        modes = reduce(lambda u, k: along(np.linalg.inv(vectors), u, k), axes, flat.reshape(g[inner].shape))
+        modes = reduce(
+            lambda u, k: along(np.linalg.inv(vectors), u, k), axes, flat.reshape(g[inner].shape)
+        )
         modes = modes / reduce(np.add.outer, [values] * box.dim)
         return reduce(lambda u, k: along(vectors, u, k), axes, modes).ravel()
 

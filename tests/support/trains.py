@@ -14,7 +14,10 @@ def random_train(modes, seed, terms=None, rank=None):
     rng = np.random.default_rng(seed)
     terms = terms or int(rng.integers(1, 4))
     ranks = [1, *(rank or rng.integers(1, 4) for _ in modes[1:]), 1]
-    cores = (rng.standard_normal((terms, r, n, s)) for r, n, s in zip(ranks, modes, ranks[1:], strict=False))
+    cores = (
+        rng.standard_normal((terms, r, n, s))
+        for r, n, s in zip(ranks, modes, ranks[1:], strict=False)
+    )
     return Train(tuple(map(torch.from_numpy, cores)), torch.from_numpy(rng.standard_normal(terms)))
 
 

@@ -68,7 +68,9 @@ def test_a_thousand_axes():
     square = separated(Add(*box.x) ** 2, box)
     assert max(square.ranks) == 3
     assert float(square.integral()) == pytest.approx(500**2 + 1000 / 12)
-    assert float(separated(10**400 * Mul(*box.x), box).integral()) == pytest.approx(5.0**400 * 0.5**600)
+    assert float(separated(10**400 * Mul(*box.x), box).integral()) == pytest.approx(
+        5.0**400 * 0.5**600
+    )
 
 
 @pytest.mark.parametrize(
@@ -89,7 +91,17 @@ def test_an_expression_cannot_hide_a_spike(expr, integral):
 
 @pytest.mark.parametrize(
     "value",
-    [2, 2.0, np.float32(2), np.int64(2), torch.tensor(2.0), sp.Integer(2), lambda p: 2, lambda p: [2] * len(p), lambda p: 0 * p[:, :1].float() + 2],
+    [
+        2,
+        2.0,
+        np.float32(2),
+        np.int64(2),
+        torch.tensor(2.0),
+        sp.Integer(2),
+        lambda p: 2,
+        lambda p: [2] * len(p),
+        lambda p: 0 * p[:, :1].float() + 2,
+    ],
 )
 def test_ordinary_input_works(value):
     assert separated(value)([[0.1, 0, 1, 1]]).item() == pytest.approx(2)

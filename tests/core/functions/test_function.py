@@ -19,7 +19,17 @@ LIMITS = [(s, *map(int, ends)) for s, ends in zip(BOX.x, BOX.intervals, strict=T
 
 
 def test_arithmetic():
-    results = [f + g, f - g, f * g, 2 * f, f * np.float32(2), np.float64(2) * f, 1 - f, f / 4, -f + 1.5]
+    results = [
+        f + g,
+        f - g,
+        f * g,
+        2 * f,
+        f * np.float32(2),
+        np.float64(2) * f,
+        1 - f,
+        f / 4,
+        -f + 1.5,
+    ]
     exact = [F + G, F - G, F * G, 2 * F, 2 * F, 2 * F, 1 - F, F / 4, 1.5 - F]
     assert max(map(true_error, results, exact)) < 1e-13
     assert float((f - f).norm()) == 0
@@ -28,7 +38,9 @@ def test_arithmetic():
 
 def test_integrals():
     assert float(f.integral()) == pytest.approx(float(sp.integrate(F, *LIMITS)), rel=1e-13)
-    assert float(f.norm()) ** 2 == pytest.approx(float(sp.integrate(sp.expand(F**2), *LIMITS)), rel=1e-13)
+    assert float(f.norm()) ** 2 == pytest.approx(
+        float(sp.integrate(sp.expand(F**2), *LIMITS)), rel=1e-13
+    )
     marginal, points = f.integrate([y]), BOX.sample(7)
     exact = numeric(sp.integrate(F, LIMITS[1]), BOX)(points)
     assert_allclose(marginal(points), exact)

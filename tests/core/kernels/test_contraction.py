@@ -15,7 +15,9 @@ BOX = tn.Box([(0, 1), (-1, 1), (1, 2), (0, 3)])
 x, y, z, w = BOX.x
 SOURCES = {
     "product": sp.sin(x) * sp.exp(y) * z * sp.cos(w),
-    "sum of products": sp.Add(*(sp.exp(k * (x - y)) * sp.cos(k * z) * sp.sin(k * w) for k in range(1, 5))),
+    "sum of products": sp.Add(
+        *(sp.exp(k * (x - y)) * sp.cos(k * z) * sp.sin(k * w) for k in range(1, 5))
+    ),
     "train": (x + y + z + w) ** 2,
     "one axis": y,
 }
@@ -50,7 +52,10 @@ def test_all_contractions_agree_in_values_and_gradients(source, grid):
         return value.detach(), torch.cat([gradient.flatten() for gradient in gradients])
 
     exact = flat(dense(branch, grid, expr))
-    ways = [Separable(field.separated(Request()), grid), *(Full(field, grid, b) for b in (2**26, 2**15, 2**11))]
+    ways = [
+        Separable(field.separated(Request()), grid),
+        *(Full(field, grid, b) for b in (2**26, 2**15, 2**11)),
+    ]
     for way in ways:
         for mine, theirs in zip(flat(way(branch)), exact, strict=True):
             assert (mine - theirs).norm() <= 1e-12 * theirs.norm()

@@ -1,6 +1,7 @@
 """Every model passes the same tests."""
 
 from functools import partial
+from itertools import pairwise
 
 import pytest
 import sympy as sp
@@ -27,7 +28,10 @@ everywhere = pytest.mark.parametrize("build", MODELS.values(), ids=MODELS)
 @everywhere
 @pytest.mark.parametrize("activation", ["tanh", "sin", "relu3"])
 def test_derivatives_match_autograd(build, activation):
-    model, points = build(BOX, activation=activation, raw_inputs=activation == "relu3"), BOX.sample(4).requires_grad_()
+    model, points = (
+        build(BOX, activation=activation, raw_inputs=activation == "relu3"),
+        BOX.sample(4).requires_grad_(),
+    )
     value = model(points, SOURCE)
     (first,) = torch.autograd.grad(value.sum(), points, create_graph=True)
     (second,) = torch.autograd.grad(first[:, 1].sum(), points)
@@ -67,11 +71,18 @@ def test_a_train_gives_the_same_answer_on_another_grid():
 def test_the_papers_architecture_can_be_built_exactly():
     box = tn.Box([(0, 1)] * 2)
     model = tn.DecGreenNetTT(
-        box, rank=6, ranks=3, trunk=[512, 512], hidden=[[64] * 3, [64] * 2], grid=tn.Grid.random(box, 10),
-        activation="relu3", boundary="penalty", raw_inputs=True,
-    )  # fmt: skip
+        box,
+        rank=6,
+        ranks=3,
+        trunk=[512, 512],
+        hidden=[[64] * 3, [64] * 2],
+        grid=tn.Grid.random(box, 10),
+        activation="relu3",
+        boundary="penalty",
+        raw_inputs=True,
+    )
     networks = [[2, 512, 512, 6], [1, 64, 64, 64, 18], [1, 64, 64, 3]]
-    exact = sum((a + 1) * b for sizes in networks for a, b in zip(sizes, sizes[1:], strict=False))
+    exact = sum((a + 1) * b for sizes in networks for a, b in pairwise(sizes))
     assert sum(p.numel() for p in model.parameters() if p.requires_grad) == exact
 
 

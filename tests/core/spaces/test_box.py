@@ -30,7 +30,11 @@ def test_a_wrong_box_is_refused(intervals, error, message):
 
 
 def test_ends_may_be_any_numbers():
-    assert tn.Box(np.array([[0, 2]])) == tn.Box(torch.tensor([[0.0, 2.0]])) == tn.Box([(0, sp.Integer(2))])
+    assert (
+        tn.Box(np.array([[0, 2]]))
+        == tn.Box(torch.tensor([[0.0, 2.0]]))
+        == tn.Box([(0, sp.Integer(2))])
+    )
 
 
 @pytest.mark.parametrize("convert", [list, np.array, torch.tensor, np.float32])
@@ -41,7 +45,12 @@ def test_points_on_a_face_pass_in_any_form(convert):
 
 @pytest.mark.parametrize(
     "points, message",
-    [([[0.5, 1.001]], "x1 is 1.001"), ([[np.nan, 0]], "nan"), ([0.5, 0.5], r"shape \(n, 2\)"), ([[0.5]], r"\(1, 1\)")],
+    [
+        ([[0.5, 1.001]], "x1 is 1.001"),
+        ([[np.nan, 0]], "nan"),
+        ([0.5, 0.5], r"shape \(n, 2\)"),
+        ([[0.5]], r"\(1, 1\)"),
+    ],
 )
 def test_wrong_points_are_refused(points, message):
     with pytest.raises(ValueError, match=message):

@@ -47,7 +47,9 @@ def test_jets_match_autograd(features):
     (first,) = torch.autograd.grad(value.sum(), x, create_graph=True)
     (second,) = torch.autograd.grad(first[:, 0].sum(), x)
     exact = torch.stack([value, first[:, last], second[:, 0], second[:, last]]).detach()
-    assert_allclose(features.jet(x.detach(), [(), (last,), (0, 0), (0, last)]) @ weights, exact, atol=1e-9)
+    assert_allclose(
+        features.jet(x.detach(), [(), (last,), (0, 0), (0, last)]) @ weights, exact, atol=1e-9
+    )
 
 
 @pytest.mark.parametrize("features", SMOOTH)
@@ -74,5 +76,7 @@ def test_a_steeply_graded_basis_keeps_its_lowest_eigenvalues():
 def test_networks_run_together_as_they_do_alone():
     networks = [MLP(network("tanh", (4, 3), 2, ENDS, seed)) for seed in range(3)]
     x, derivatives = torch.rand(3, 6, 2, dtype=torch.float64), [(), (1,), (0, 1)]
-    alone = torch.stack([own.features().jet(p, derivatives) for own, p in zip(networks, x, strict=True)], 1)
+    alone = torch.stack(
+        [own.features().jet(p, derivatives) for own, p in zip(networks, x, strict=True)], 1
+    )
     assert torch.allclose(together(networks).jet(x, derivatives), alone, atol=1e-13)

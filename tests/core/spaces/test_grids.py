@@ -18,7 +18,9 @@ def test_every_grid_integrates(grid, shape, error):
     ((nodes, weights),) = grid.flattened().rules
     assert grid.shape == shape
     assert float(weights.sum()) == pytest.approx(1)
-    assert float(weights @ (nodes[:, 0] ** 4 * nodes[:, 1] * nodes[:, 2] ** 2)) == pytest.approx(1 / 30, rel=error)
+    assert float(weights @ (nodes[:, 0] ** 4 * nodes[:, 1] * nodes[:, 2] ** 2)) == pytest.approx(
+        1 / 30, rel=error
+    )
 
 
 def test_a_grid_too_large_to_hold_is_refused():

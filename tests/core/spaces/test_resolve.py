@@ -30,7 +30,9 @@ def test_a_jump_becomes_a_corner(place):
 
 
 def test_probes_find_a_spike_between_the_nodes():
-    _, result = misfit(lambda t: 1 + 1e6 * np.exp(-1e12 * (t - 0.3) ** 2), probes=probes_around(np.array([0.3])))
+    _, result = misfit(
+        lambda t: 1 + 1e6 * np.exp(-1e12 * (t - 0.3) ** 2), probes=probes_around(np.array([0.3]))
+    )
     mean = float(legendre.mean(result.partition) @ result.coefficients) * np.exp(result.log_scale)
     assert mean == pytest.approx(1 + np.sqrt(np.pi), rel=1e-9)
 

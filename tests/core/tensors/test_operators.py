@@ -42,7 +42,9 @@ def test_the_lowest_eigenvalues_of_a_graded_matrix_are_accurate():
     core = np.eye(30) + 0.02 * (lambda m: m + m.T)(rng.standard_normal((30, 30)))
     matrix = (scales * core * scales[:, None])[order][:, order]
     exact = 1 / np.linalg.eigvalsh(np.linalg.inv(core) / scales / scales[:, None])[::-1]
-    assert_allclose(Pencil(torch.from_numpy(matrix)).values.sort().values[:3], exact[:3], rtol=1e-12)
+    assert_allclose(
+        Pencil(torch.from_numpy(matrix)).values.sort().values[:3], exact[:3], rtol=1e-12
+    )
 
 
 @pytest.mark.parametrize("skew", [False, True])

@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 from tests.support.trains import entries, modes, random_train, seeds
-from tnpde.core.tensors.rounding import distance, log_norm, permuted, profiles, rounded, rounded_sum
+from tnpde.core.tensors.norms import distance, log_norm
+from tnpde.core.tensors.profiles import profiles
+from tnpde.core.tensors.rounding import permuted, rounded, rounded_sum
 from tnpde.core.tensors.train import Train
 
 

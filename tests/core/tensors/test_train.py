@@ -28,7 +28,9 @@ def test_algebra_matches_dense(modes, seed):
 @given(modes, seeds)
 def test_a_small_perturbation_is_measured_without_cancellation(modes, seed):
     a = random_train(modes, seed)
-    steps = [torch.from_numpy(np.random.default_rng(seed).standard_normal(c.shape)) for c in a.cores]
+    steps = [
+        torch.from_numpy(np.random.default_rng(seed).standard_normal(c.shape)) for c in a.cores
+    ]
     slope = entries(Train(tuple(telescoped(a.cores, steps, a.cores)), a.log_weights))
     moved = Train(tuple(c + 1e-7 * s for c, s in zip(a.cores, steps, strict=True)), a.log_weights)
     assert_allclose((entries(moved) - entries(a)) / 1e-7, slope, atol=1e-3)

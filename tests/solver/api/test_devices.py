@@ -25,7 +25,13 @@ def everything(device=None):
     values.append(tn.green(plain, **options).kernel(POINTS, POINTS[::-1]))
     for optimizer in (tn.GaussNewton(), torch.optim.SGD):
         model = tn.DecGreenNetTT(BOX, hidden=[3])
-        tn.train(model, coupled, [sp.log(1 + x + y)], method=tn.Training(optimizer, steps=1), device=device)
+        tn.train(
+            model,
+            coupled,
+            [sp.log(1 + x + y)],
+            method=tn.Training(optimizer, steps=1),
+            device=device,
+        )
         values.append(model(POINTS, x).detach())
     return torch.cat(values)
 
@@ -40,7 +46,12 @@ class OneDevice(TorchDispatchMode):
 def test_no_global_state_changes_and_results_repeat():
     def state():
         generators = torch.get_rng_state().tolist(), np.random.get_state()[1].tolist()
-        return generators, torch.get_default_dtype(), torch.get_default_device(), tensorly.get_backend()
+        return (
+            generators,
+            torch.get_default_dtype(),
+            torch.get_default_device(),
+            tensorly.get_backend(),
+        )
 
     before, first = state(), everything()
     assert state() == before

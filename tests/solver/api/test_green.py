@@ -51,8 +51,13 @@ def test_the_exported_operator_solves(advection):
     assert isinstance(operator, TTMatrix)
     ((nodes, weights), *_) = tn.Grid.gauss(BOX, 2000).rules
     state, terms = torch.ones(20, 1).double(), 1
-    for k, (features, core, flat) in enumerate(zip(G.features, operator.factors, factors, strict=True)):
-        load, values = (weights * nodes[:, 0] ** (k < 2)) @ features.values(nodes), features.values(points[:, [k]])
+    for k, (features, core, flat) in enumerate(
+        zip(G.features, operator.factors, factors, strict=True)
+    ):
+        load, values = (
+            (weights * nodes[:, 0] ** (k < 2)) @ features.values(nodes),
+            features.values(points[:, [k]]),
+        )
         state = torch.einsum("pr,pm,rmns,n->ps", state, values, core, load)
         terms = terms * torch.einsum("pm,mnk,n->pk", values, flat.view(*core.shape[1:3], -1), load)
     assert_allclose(state[:, 0], exact, atol=1e-4 * float(exact.max()))

@@ -49,7 +49,9 @@ def test_a_family_of_high_rank():
     family = moving_peaks()
     G = tn.learn(family.pde, family.sources, family.tol)
     assert G.model.trunk.ranks[0] >= 20
-    assert max(true_error(G(source), exact, 500) for source, exact in family.unseen[:3]) < family.tol
+    assert (
+        max(true_error(G(source), exact, 500) for source, exact in family.unseen[:3]) < family.tol
+    )
 
 
 @pytest.mark.parametrize("kind, groups", [("root", None), ("log", [[0, 1], [2, 3]])])
@@ -63,8 +65,12 @@ def test_reaction_diffusion_against_a_dense_reference(kind, groups):
 
 def test_groups_need_not_be_neighbours():
     box, (x, y, z) = cube(3)
-    problem = made(box, x * (1 - x) * y * (1 - y) * z * (1 - z) * sp.exp(x * z + y), tn.Dirichlet(0))
-    u = tn.learn(problem.pde, [problem.source], 1e-3, method=tn.Galerkin(groups=[[z, x], [y]]))(problem.source)
+    problem = made(
+        box, x * (1 - x) * y * (1 - y) * z * (1 - z) * sp.exp(x * z + y), tn.Dirichlet(0)
+    )
+    u = tn.learn(problem.pde, [problem.source], 1e-3, method=tn.Galerkin(groups=[[z, x], [y]]))(
+        problem.source
+    )
     assert true_error(u, problem.exact) < 1e-3
     assert true_error(u + u, 2 * problem.exact) < 1e-3
 
@@ -73,10 +79,19 @@ def test_advection_and_boundary_data():
     box = tn.Box([(0, 1), (0, 2)])
     x, y = box.x
     base, a = sp.exp(x) + y**2, 1 + x * y
-    bc = [tn.Dirichlet(base), (tn.Neumann(-flux(box, base, a, 1)), tn.Robin(2, flux(box, base, a, 1) + 2 * base))]
+    bc = [
+        tn.Dirichlet(base),
+        (tn.Neumann(-flux(box, base, a, 1)), tn.Robin(2, flux(box, base, a, 1) + 2 * base)),
+    ]
 
     def member(k):
-        return made(box, base + 9 * x * (1 - x) * (y * (2 - y)) ** 2 * sp.cos(k * x), bc, diffusion=a, advection=[3, x])
+        return made(
+            box,
+            base + 9 * x * (1 - x) * (y * (2 - y)) ** 2 * sp.cos(k * x),
+            bc,
+            diffusion=a,
+            advection=[3, x],
+        )
 
     G = tn.learn(member(0).pde, [member(k).source for k in np.linspace(0, 2, 8)], 1e-5)
     assert true_error(G(member(0.77).source), member(0.77).exact) < 1e-5
@@ -86,7 +101,9 @@ def test_advection_and_boundary_data():
 @pytest.mark.parametrize("length, size", [(1e-8, 1e8), (1e8, 1e-8)])
 def test_any_scale_and_a_callable(length, size):
     box, (x, y) = cube(2, (0, length))
-    problem = made(box, size * sp.cos(sp.pi * x / length) * sp.cos(sp.pi * y / length), tn.Neumann(0))
+    problem = made(
+        box, size * sp.cos(sp.pi * x / length) * sp.cos(sp.pi * y / length), tn.Neumann(0)
+    )
     source = numeric(problem.source, box)
     assert true_error(tn.learn(problem.pde, [source])(source), problem.exact) < 1e-6
 

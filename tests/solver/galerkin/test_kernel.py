@@ -11,7 +11,10 @@ from tests.support.references import cube_kernel
 
 def test_against_the_image_sum():
     x, y = np.random.default_rng(0).random((2, 40, 3))
-    x[:4], y[:4] = [0.4, 0.5, 0.3], [[0.6, 0.5, 0.3], [0.4, 0.95, 0.3], [0.4, 0.5, 0.31], [0.40001, 0.5, 0.3]]
+    x[:4], y[:4] = (
+        [0.4, 0.5, 0.3],
+        [[0.6, 0.5, 0.3], [0.4, 0.95, 0.3], [0.4, 0.5, 0.31], [0.40001, 0.5, 0.3]],
+    )
     assert_allclose(tn.green(tn.PDE(cube(3)[0])).kernel(x, y), cube_kernel(x, y), rtol=1e-6)
 
 
@@ -24,23 +27,36 @@ def test_on_another_scale_and_with_the_other_sign():
 
 @pytest.mark.parametrize("dim", [2, 10])
 def test_screened_and_advected_in_a_box_that_is_all_of_space(dim):
-    drift, (x, y) = np.linspace(1, -1, dim), np.random.default_rng(1).uniform(-0.3, 0.3, (2, 3, dim))
+    drift, (x, y) = (
+        np.linspace(1, -1, dim),
+        np.random.default_rng(1).uniform(-0.3, 0.3, (2, 3, dim)),
+    )
     G = tn.green(tn.PDE(tn.Box([(-3, 3)] * dim), advection=drift, reaction=25))
     r, k, order = np.linalg.norm(x - y, axis=1), np.sqrt(25 + drift @ drift / 4), dim / 2 - 1
-    exact = np.exp((x - y) @ drift / 2) * (k / r) ** order * kv(order, k * r) / (2 * np.pi) ** (dim / 2)
+    exact = (
+        np.exp((x - y) @ drift / 2) * (k / r) ** order * kv(order, k * r) / (2 * np.pi) ** (dim / 2)
+    )
     assert_allclose(G.kernel(x, y), exact, rtol=1e-6)
 
 
 def test_floating_and_periodic_axes():
     x, y = np.array([[0.1, 0.9, 0.999], [0.7, 0.2, 0.001]])[:, :, None]
     neumann = 1 / 3 - np.maximum(x, y) + (x**2 + y**2) / 2
-    assert_allclose(tn.green(tn.PDE(cube(1)[0], bc=tn.Neumann())).kernel(x, y), neumann[:, 0], rtol=1e-6)
+    assert_allclose(
+        tn.green(tn.PDE(cube(1)[0], bc=tn.Neumann())).kernel(x, y), neumann[:, 0], rtol=1e-6
+    )
     periodic = np.cosh(abs(x - y) - 0.5) / (2 * np.sinh(0.5))
-    assert_allclose(tn.green(tn.PDE(cube(1)[0], reaction=1, bc=tn.Periodic())).kernel(x, y), periodic[:, 0], rtol=1e-6)
+    assert_allclose(
+        tn.green(tn.PDE(cube(1)[0], reaction=1, bc=tn.Periodic())).kernel(x, y),
+        periodic[:, 0],
+        rtol=1e-6,
+    )
 
 
 def test_it_vanishes_on_a_dirichlet_face():
-    assert torch.equal(tn.green(tn.PDE(cube(2)[0])).kernel([[0, 0.5]], [[0.5, 0.5]]), torch.zeros(1).double())
+    assert torch.equal(
+        tn.green(tn.PDE(cube(2)[0])).kernel([[0, 0.5]], [[0.5, 0.5]]), torch.zeros(1).double()
+    )
 
 
 def test_what_cannot_be_given_raises():

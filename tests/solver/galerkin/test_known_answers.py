@@ -4,7 +4,15 @@ import sympy as sp
 from sympy import cos, exp, pi, sin
 
 import tnpde as tn
-from tests.support.catalogue import CATALOGUE, Known, corner_jump, cube, made, measured_error, thin_layers
+from tests.support.catalogue import (
+    CATALOGUE,
+    Known,
+    corner_jump,
+    cube,
+    made,
+    measured_error,
+    thin_layers,
+)
 from tests.support.generated import generated
 from tests.support.references import flux, true_error
 from tnpde.core.spaces.features import Fourier
@@ -35,21 +43,29 @@ def test_data_that_disagree_at_a_corner_hold_on_each_face():
     problem = corner_jump()
     u = tn.solve(problem.pde, 0, 1e-4)
     exact = [0.25, 0.54052921826, 0, 1]
-    assert u([[0.5, 0.5], [0.25, 0.5], [0.05, 0], [0, 0.05]]).tolist() == pytest.approx(exact, abs=1e-4)
+    assert u([[0.5, 0.5], [0.25, 0.5], [0.05, 0], [0, 0.05]]).tolist() == pytest.approx(
+        exact, abs=1e-4
+    )
 
 
 def test_each_face_has_its_own_constant():
     # By symmetry, every face has the same share in the value at the centre.
     bc = [(tn.Dirichlet(k), tn.Dirichlet(k * k)) for k in range(3)]
-    assert tn.solve(tn.PDE(cube(3)[0], bc=bc), 0, 1e-3)([[0.5] * 3]).item() == pytest.approx(8 / 6, rel=1e-4)
+    assert tn.solve(tn.PDE(cube(3)[0], bc=bc), 0, 1e-3)([[0.5] * 3]).item() == pytest.approx(
+        8 / 6, rel=1e-4
+    )
 
 
 @pytest.mark.parametrize("dim", [2, 4])
 def test_only_the_values_on_the_faces_count(dim):
     box, x = cube(dim)
     u = x[0] * x[1] + 1
-    for h in (sp.Piecewise((u, sp.Or(*(sp.Eq(s, e) for s in x for e in (0, 1)))), (7, True)),
-              lambda p: np.where(((p == 0) | (p == 1)).any(1), p[:, 0] * p[:, 1] + 1, np.nan)):  # fmt: skip
+    piecewise = sp.Piecewise((u, sp.Or(*(sp.Eq(s, end) for s in x for end in (0, 1)))), (7, True))
+
+    def undefined_inside(p):
+        return np.where(((p == 0) | (p == 1)).any(1), p[:, 0] * p[:, 1] + 1, np.nan)
+
+    for h in (piecewise, undefined_inside):
         assert true_error(tn.solve(tn.PDE(box, bc=tn.Dirichlet(h)), 0), u) < 1e-6
 
 
@@ -106,8 +122,18 @@ def test_periodic_axes_take_fourier_modes_while_the_data_are_smooth():
 
 def test_a_callable_diffusion_with_a_jump():
     box, (x,) = cube(1)
-    pde = tn.PDE(box, lambda p: np.where(p[:, 0] < 0.37, 1, 1000), bc=[(tn.Dirichlet(0), tn.Neumann(1))])
+    pde = tn.PDE(
+        box, lambda p: np.where(p[:, 0] < 0.37, 1, 1000), bc=[(tn.Dirichlet(0), tn.Neumann(1))]
+    )
     assert true_error(tn.solve(pde, 0, 1e-9), sp.Min(x, 0.37 + (x - 0.37) / 1000)) < 1e-9
+
+
+def test_an_oscillator_on_each_of_many_axes_stays_separable():
+    box, x = cube(300, (-7, 7))
+    square = sp.Add(*(s**2 for s in x))
+    u = tn.solve(tn.PDE(box, reaction=square), exp(-square / 2))
+    assert u.train.terms > 1
+    assert float(u.log_norm()) == pytest.approx(75 * np.log(np.pi) - np.log(300), abs=1e-6)
 
 
 def test_a_singular_source():

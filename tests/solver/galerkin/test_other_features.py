@@ -6,7 +6,13 @@ from tests.support.catalogue import CATALOGUE, cube, thin_layers
 from tests.support.references import true_error
 from tnpde.core.spaces.networks import Perceptron
 
-NAMES = ["sum of sines, d=5", "Helmholtz, d=3", "boundary layer, d=2", "pure Neumann, d=1", "periodic channel, d=2"]
+NAMES = [
+    "sum of sines, d=5",
+    "Helmholtz, d=3",
+    "boundary layer, d=2",
+    "pure Neumann, d=1",
+    "periodic channel, d=2",
+]
 
 
 class Chebyshev(tn.Features):

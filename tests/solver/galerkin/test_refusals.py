@@ -38,11 +38,19 @@ def test_close_to_resonance_is_solved():
 @pytest.mark.parametrize("dim", [1, 4])
 def test_noise(dim):
     rng = np.random.default_rng(0)
-    refusal("source could be approximated only", tn.PDE(cube(dim)[0]), lambda p: rng.standard_normal(len(p)))
+    refusal(
+        "source could be approximated only",
+        tn.PDE(cube(dim)[0]),
+        lambda p: rng.standard_normal(len(p)),
+    )
 
 
 def test_a_callable_that_samples_to_zero_is_not_taken_for_zero():
-    refusal("zero at every sample", tn.PDE(cube(50)[0]), lambda p: torch.exp(-1e5 * ((p - p.new(range(50)) / 50) ** 2).sum(1)))
+    refusal(
+        "zero at every sample",
+        tn.PDE(cube(50)[0]),
+        lambda p: torch.exp(-1e5 * ((p - p.new(range(50)) / 50) ** 2).sum(1)),
+    )
 
 
 def test_a_tolerance_below_rounding_error_leaves_the_best_result():
@@ -51,9 +59,11 @@ def test_a_tolerance_below_rounding_error_leaves_the_best_result():
     assert true_error(best, torsion(box)) < best.error_estimate < 1e-8
 
 
-def test_the_rank_limit():
+@pytest.mark.parametrize("coupled", [False, True])
+def test_the_rank_limit(coupled):
     box, x = cube(5)
-    best = refusal(r"bond \d reached max_rank=2", tn.PDE(box, **coupled_operator(x)), 1, max_rank=2)
+    pde = tn.PDE(box, **coupled_operator(x)) if coupled else tn.PDE(box)
+    best = refusal(r"bond \d reached max_rank=2", pde, 1, max_rank=2)
     assert best.error_estimate > 1e-6
 
 
@@ -68,7 +78,15 @@ def test_too_many_wavelengths():
     refusal("basis functions", tn.PDE(box, reaction=-1e10), 1)
 
 
-@pytest.mark.parametrize("tol, error", [(0, ValueError), (-1, ValueError), (np.nan, ValueError), (2, ValueError), ("1e-6", TypeError)])
+def test_a_ridge_too_thin_to_resolve_is_not_overlooked():
+    box, (x, y) = cube(2)
+    refusal("does not follow the axes", tn.PDE(box), 1 + 1e5 * sp.exp(-1e10 * (x - y) ** 2), 1e-3)
+
+
+@pytest.mark.parametrize(
+    "tol, error",
+    [(0, ValueError), (-1, ValueError), (np.nan, ValueError), (2, ValueError), ("1e-6", TypeError)],
+)
 def test_a_wrong_tolerance(tol, error):
     with pytest.raises(error, match="tol"):
         tn.solve(tn.PDE(cube(1)[0]), 1, tol)

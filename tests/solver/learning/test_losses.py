@@ -26,9 +26,13 @@ def by_autograd(model, loss):
         u, g = model(points, source), torch.from_numpy(numeric(source, BOX)(points.detach()))
         (slope,) = torch.autograd.grad(u.sum(), points, create_graph=True)
         flux = torch.einsum("ijn,nj->in", a, slope)
-        div = sum(torch.autograd.grad(flux[k].sum(), points, create_graph=True)[0][:, k] for k in range(2))
+        div = sum(
+            torch.autograd.grad(flux[k].sum(), points, create_graph=True)[0][:, k] for k in range(2)
+        )
         energy = ((flux.T * slope).sum(1) + (1 + px) * u**2) / 2 - g * u
-        total = total + weights @ (energy if loss is tn.Energy else (-div + (1 + px) * u - g) ** 2) / 2
+        total = (
+            total + weights @ (energy if loss is tn.Energy else (-div + (1 + px) * u - g) ** 2) / 2
+        )
     return total
 
 
@@ -39,7 +43,9 @@ def test_losses_and_their_gradients_match_the_formula(loss, points, tol):
     objective = Objective(model, WeakForm(PDE, Request()), fields, None, loss(points), 0)
     parameters = [p for p in model.parameters() if p.requires_grad]
     mine, exact = (
-        torch.cat([part.flatten() for part in (value.detach(), *torch.autograd.grad(value, parameters))])
+        torch.cat(
+            [part.flatten() for part in (value.detach(), *torch.autograd.grad(value, parameters))]
+        )
         for value in (objective(objective.draw()), by_autograd(model, loss))
     )
     assert float(mine[0]) == pytest.approx(float(exact[0]), rel=tol)

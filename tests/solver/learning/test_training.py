@@ -27,7 +27,9 @@ def trained(model, *options, **more):
     return tn.train(model, BUBBLE.pde, [BUBBLE.source], method=tn.Training(*options, **more))
 
 
-@pytest.mark.parametrize("build", [tn.PINN, tn.MODNet, tn.DecGreenNet, tn.DecGreenNetNL, tn.DecGreenNetTT])
+@pytest.mark.parametrize(
+    "build", [tn.PINN, tn.MODNet, tn.DecGreenNet, tn.DecGreenNetNL, tn.DecGreenNetTT]
+)
 def test_gauss_newton_trains_every_model(build):
     model = build(BOX, hidden=[8], **({} if build is tn.PINN else {"grid": tn.Grid.gauss(BOX, 4)}))
     history = trained(model, tn.GaussNewton(), tn.Residual(128), steps=30)
@@ -50,7 +52,9 @@ def test_torch_optimisers(optimizer, steps, loss):
     assert error(model) < 0.05
 
 
-@pytest.mark.parametrize("loss, optimizer, tol", [(tn.Residual(), None, 1e-3), (tn.Energy(4096), LBFGS, 0.1)])
+@pytest.mark.parametrize(
+    "loss, optimizer, tol", [(tn.Residual(), None, 1e-3), (tn.Energy(4096), LBFGS, 0.1)]
+)
 def test_every_condition_enters_the_loss(loss, optimizer, tol):
     box, (p, q, r) = cube(3)
     u, a = 2 + sin(2 * pi * p) / 4 + q * r, 1 + q
@@ -61,21 +65,31 @@ def test_every_condition_enters_the_loss(loss, optimizer, tol):
     ]
     problem, model = made(box, u, bc, diffusion=a), tn.PINN(box, [24])
     loss = loss if optimizer is None else tn.Energy(4096, penalty=300)
-    tn.train(model, problem.pde, [problem.source], method=tn.Training(optimizer, loss, 120 if optimizer is None else 15))
+    tn.train(
+        model,
+        problem.pde,
+        [problem.source],
+        method=tn.Training(optimizer, loss, 120 if optimizer is None else 15),
+    )
     assert error(model, 0, u) < tol
 
 
 def test_a_floating_problem_is_trained_to_zero_mean():
     box, (s,) = cube(1)
     model = tn.PINN(box, [12])
-    tn.train(model, tn.PDE(box, bc=tn.Neumann()), [pi**2 * cos(pi * s)], method=tn.Training(steps=60))
+    tn.train(
+        model, tn.PDE(box, bc=tn.Neumann()), [pi**2 * cos(pi * s)], method=tn.Training(steps=60)
+    )
     assert error(model, 0, cos(pi * s)) < 1e-3
 
 
 def test_a_greens_function_is_learned_from_measurements_alone():
     modes = [(sin(k * pi * x) * sin(pi * y), (k**2 + 1) * pi**2) for k in (1, 2)]
     points = BOX.sample(200)
-    data = [(modes[0][0] * modes[0][1], points.tolist(), numeric(modes[0][0], BOX)(points)), (modes[1][0] * modes[1][1], modes[1][0])]
+    data = [
+        (modes[0][0] * modes[0][1], points.tolist(), numeric(modes[0][0], BOX)(points)),
+        (modes[1][0] * modes[1][1], modes[1][0]),
+    ]
     model = tn.DecGreenNetTT(BOX, rank=2, ranks=2, hidden=[8])
     tn.train(model, BUBBLE.pde, [], data, method=tn.Training(steps=60))
     assert error(model, sum(u * rate for u, rate in modes), sum(u for u, _ in modes)) < 1e-3
@@ -112,7 +126,9 @@ def test_however_training_ends_the_best_model_is_left(how):
 
 
 def test_training_stops_when_validation_does_not_improve():
-    history = trained(tn.PINN(BOX, [4]), partial(torch.optim.SGD, lr=0.0), tn.Residual(8), patience=2)
+    history = trained(
+        tn.PINN(BOX, [4]), partial(torch.optim.SGD, lr=0.0), tn.Residual(8), patience=2
+    )
     assert (history.stopped, len(history)) == ("patience", 100)
 
 

@@ -51,7 +51,7 @@ class Atoms:
         return resolve(values, start=Partition.at(corners), probes=probes_around(centres))
 
     def _sharp(self, expr: sp.Basic, axis: int) -> Separated:
-        """A steep factor may leave float64's range, though the product that it is part of does not."""
+        """A steep factor may leave float64's range, though its product does not."""
         t = np.r_[np.linspace(0, 1, 65), self._landmarks(expr, axis)[0]]
         logs = np.atleast_1d(expressions.log_size(expr, self._columns(axis, t)))
         top = logs[np.isfinite(logs)].max(initial=-np.inf)
@@ -79,7 +79,7 @@ class Atoms:
         columns, values = self._columns(axis, t), np.empty((len(t), len(exprs)))
         for k, expr in enumerate(exprs):
             values[:, k] = expressions.evaluate(expr, columns)
-        for k in np.flatnonzero(~np.isfinite(values).all(0)):
+        for k in np.flatnonzero(~np.isfinite(values).all(0)).tolist():
             (symbol,) = exprs[k].free_symbols
             self.sample(exprs[k], (self.box.axis_of[symbol],), t[:, None])  # raises
         return values

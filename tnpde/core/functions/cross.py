@@ -6,6 +6,7 @@ sweep finds the ranks, the degrees and the jumps.
 
 import math
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -14,16 +15,20 @@ from torch import Tensor
 from tnpde.core.functions.search import Objective, scatter, summits
 from tnpde.core.functions.separated import Separated
 from tnpde.core.functions.validation import validate
-from tnpde.core.limits import Deadline
+from tnpde.core.limits import AccuracyError, Deadline
 from tnpde.core.spaces import legendre
 from tnpde.core.spaces.partition import Partition
 from tnpde.core.spaces.resolve import EXACT, probes_around, resolve
 from tnpde.core.tensors.rounding import left_singular, rank_within
 from tnpde.core.tensors.train import Train
 
-_MAX_RANK = 300
-_MAX_FIBRES = 40_000  # sampled at one site: the product of two ranks
+_MAX_RANK = 200
+_MAX_SAMPLES = 2 * 10**7  # at one site: the product of its two ranks and its size
 _BATCH = 2**21  # coordinates handed to the function at a time
+
+
+class _OutOfTime(Exception):
+    """The deadline passed within a sweep."""
 
 
 @dataclass(frozen=True)
@@ -58,15 +63,21 @@ def cross(
     if abs(function(peaks)).max() <= request.floor:
         return Separated.constant(0.0)
 
+    def timed(points: np.ndarray, way: int) -> np.ndarray:
+        if request.deadline.passed:
+            raise _OutOfTime
+        return function(points[:, ::way])
+
     pivots = [np.empty((0, dim - k - 1)) for k in range(dim)]
     extra, inner_tol = np.r_[peaks, samples[-4 - len(peaks) :]], request.tol / 10
     best, stalls, rank = None, 0, 0
     for sweep in range(60):
         way = -1 if sweep % 2 else 1  # each sweep runs forward, through the mirrored function
-        partitions, cores, log_scale, pivots = _sweep(
-            lambda x, way=way: function(x[:, ::way]),  # type: ignore[misc]
-            pivots, extra[:, ::way], inner_tol / math.sqrt(dim), request.deadline,
-        )  # fmt: skip
+        try:
+            swept = _sweep(partial(timed, way=way), pivots, extra[:, ::way], inner_tol / dim**0.5)
+        except _OutOfTime:
+            break
+        partitions, cores, log_scale, pivots = swept
         cores = cores if way == 1 else [core.transpose(0, 2) for core in cores[::-1]]
         guess = Separated(axes, tuple(partitions[::way]), Train.of(cores, log_scale))
         guess = guess.rounded(inner_tol)
@@ -82,26 +93,29 @@ def cross(
             inner_tol = max(inner_tol / 10, EXACT)
         kick = 4 + rank // 2
         ranks = np.array(guess.train.ranks) + kick
-        if rank > _MAX_RANK or (ranks[1:-2] * ranks[2:-1]).max(initial=0) > _MAX_FIBRES:
+        ranks[[0, -1]] = 1
+        sizes = np.maximum(guess.train.modes, 64)
+        if rank > _MAX_RANK or (ranks[:-1] * sizes * ranks[1:]).max() > _MAX_SAMPLES:
             break
         extra = np.r_[peaks, worst[:kick], worst[kick : 20 * kick : 40]]
-    assert best is not None
-    return best.trimmed()
+    if best is None:
+        raise AccuracyError(f"A field could not be approximated: {request.deadline.complaint}.")
+    return best.trimmed() if best.error < 1e-3 else best
 
 
 def _sweep(
-    function: Objective, rights: list[np.ndarray], extra: np.ndarray, tol: float, deadline: Deadline
+    function: Objective, rights: list[np.ndarray], extra: np.ndarray, tol: float
 ) -> tuple[list[Partition], list[Tensor], float, list[np.ndarray]]:
     """Interpolate from left to right, through the old pivots and the ``extra`` points.
 
     Returns the partitions, the cores, their log scale, and the pivots for the mirrored sweep.
     """
     left = np.empty((1, 0))
-    partitions, cores, lefts = [], [], []
+    partitions, lefts = [], []
+    cores: list[Tensor] = []
     for site, right in enumerate(rights):
         last = site == len(rights) - 1
         right = np.empty((1, 0)) if last else np.r_[right, extra[:, site + 1 :]]
-        right = right[-1:] if deadline.passed else right  # finish at once, with rank one
         fibres = resolve(
             lambda t, a=left, b=right: _fibres(function, a, t, b),  # type: ignore[misc]
             max(tol, EXACT),

@@ -100,7 +100,10 @@ class _Walk:
             (sign, log), power = self.logarithm(node.base), self.value(node.exp)
             return np.power(sign + (sign == 0), power), power * log
         if node.is_Mul or node.is_Add:
-            signs, logs = (np.broadcast_arrays(*own) for own in zip(*map(self.logarithm, node.args), strict=True))
+            signs, logs = (
+                np.broadcast_arrays(*own)
+                for own in zip(*map(self.logarithm, node.args), strict=True)
+            )
             if node.is_Mul:
                 return np.prod(signs, axis=0), np.sum(logs, axis=0)
             top = np.nan_to_num(np.max(logs, axis=0), neginf=0.0)
@@ -116,7 +119,7 @@ def _out_of_range(node: sp.Basic) -> bool:
 
 def _apply(node: sp.Basic, arguments: list[Any]) -> Any:
     try:
-        if isinstance(node, AppliedUndef | sp.DiracDelta) or isinstance(node, sp.Tuple):
+        if isinstance(node, AppliedUndef | sp.DiracDelta | sp.Tuple):
             raise TypeError
         value = _numeric(node.func, len(arguments))(*arguments)
     except (TypeError, NameError, ValueError, RuntimeError):

@@ -54,6 +54,10 @@ class Field(ABC):
         """Whether the separated form follows without cross approximation."""
         return False
 
+    def addends(self) -> list[Field]:
+        """Fields of one axis each that sum to this one, if it shows any; or else itself."""
+        return [self]
+
     def separated(self, request: Request) -> Separated:
         """The field in separated form, on the CPU. It carries its error, which the caller must
         judge. The most accurate one so far is kept."""
@@ -112,6 +116,10 @@ class Expression(Field):
         values = np.broadcast_to(values, len(unit))
         return self._checked(values, axes, points) if check else values
 
+    def addends(self) -> list[Field]:
+        terms = Separator(self.box, self._sample, Request()).one_axis_terms(self.expr)
+        return [Expression(term, self.box, self.name) for term in terms]
+
     def check_symbols(self) -> None:
         if self.stray:
             raise ValueError(
@@ -120,8 +128,7 @@ class Expression(Field):
             )
 
     def on_face(self, axis: int, side: int) -> Field:
-        end = self.box.intervals[axis][side]
-        value = sp.Integer(end) if end.is_integer() else sp.Float(end)
+        value = _number(self.box.intervals[axis][side])
         return Expression(self.expr.xreplace({self.box.x[axis]: value}), self.box, self.name)
 
     def _separate(self, request: Request) -> Separated:
@@ -215,6 +222,11 @@ class Slope(Field):
         return function.derivative(self.axis).scaled(1 / self.box.lengths[self.axis]).trimmed()
 
 
+def _number(value: float) -> sp.Expr:
+    """Whole numbers stay exact, so that SymPy knows ``sin(π x)`` to vanish at them."""
+    return sp.Integer(value) if value.is_integer() else sp.Float(value)
+
+
 def as_field(value: Any, box: Box, name: str) -> Field:
     """The field that a user means by ``value``. Text is never evaluated."""
     if isinstance(value, Field | Function):
@@ -226,7 +238,7 @@ def as_field(value: Any, box: Box, name: str) -> Field:
     if isinstance(value, numbers.Real) and not isinstance(value, sp.Basic):
         if not math.isfinite(value):
             raise ValueError(f"{name} is {'NaN' if value != value else value}; it must be finite.")
-        value = sp.Integer(int(value)) if value == int(value) else sp.Float(float(value))
+        value = _number(float(value))
     if isinstance(value, sp.Poly):
         value = value.as_expr()
     if isinstance(value, sp.Expr) and not value.is_Matrix:

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import sympy as sp
 import torch
 from torch import Tensor
 
@@ -50,7 +51,7 @@ class Function:
     ) -> None:
         self.box, self.features, self.train = box, tuple(features), train
         self.groups = groups or box.groups()
-        self.error_estimate = error_estimate
+        self.error_estimate = float(error_estimate)
         self._integrated: frozenset[int] = frozenset()
 
     @classmethod
@@ -239,7 +240,8 @@ class Function:
 def _scalar(value: Any) -> float | None:
     """The value of a Python, NumPy, torch or SymPy scalar; None for anything else."""
     zero_dimensional = isinstance(value, Tensor | np.ndarray) and value.ndim == 0
-    if not (isinstance(value, numbers.Real) or zero_dimensional or getattr(value, "is_number", 0)):
+    symbolic = isinstance(value, sp.Expr) and value.is_number
+    if not (isinstance(value, numbers.Real) or zero_dimensional or symbolic):
         return None
     if not math.isfinite(value):
         raise ValueError(f"A Function cannot be combined with {value}.")

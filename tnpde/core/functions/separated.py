@@ -20,9 +20,11 @@ from tnpde.core.limits import MAX_BYTES, AccuracyError
 from tnpde.core.spaces import legendre, partition
 from tnpde.core.spaces.partition import CONSTANT, Partition
 from tnpde.core.spaces.resolve import Resolved
+from tnpde.core.tensors.norms import distance, log_norm
 from tnpde.core.tensors.operators import Strand, weave
 from tnpde.core.tensors.plans import shared
-from tnpde.core.tensors.rounding import LOSSLESS, distance, log_norm, profiles, rounded
+from tnpde.core.tensors.profiles import profiles
+from tnpde.core.tensors.rounding import LOSSLESS, rounded
 from tnpde.core.tensors.sweeps import evaluate
 from tnpde.core.tensors.train import Train, on_mode
 

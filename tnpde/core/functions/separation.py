@@ -56,7 +56,9 @@ class Separator:
             whole = partial(self.sample, expr, axes)
             measured = validate(whole, result.over(axes), nowhere, 400, rng)[0]
             result = replace(result, error=max(measured, result.error))
-        if result.error > self.request.tol and not self.request.deadline.passed:
+        # Accurate parts may have cancelled. But if one of them failed, so will the whole.
+        failed = any(part.error > 1e-3 for part in self._results.values() if len(part.axes) > 1)
+        if result.error > self.request.tol and not (failed or self.request.deadline.passed):
             return min(result, self._crossed(expr), key=lambda candidate: candidate.error)
         return result
 
@@ -116,6 +118,13 @@ class Separator:
             return all(map(self.separable, expr.args))
         factors = list(self._factors(expr))
         return factors != [expr] and all(map(self.separable, factors))
+
+    def one_axis_terms(self, expr: sp.Expr) -> list[sp.Expr]:
+        """One term for each axis, if the expression is a sum of such; or else itself."""
+        terms = [part for term in sp.Add.make_args(expr) for part in self._addends(term)]
+        if any(len(self.axes(term)) > 1 for term in terms):
+            return [expr]
+        return list(self._by_axis(terms, sp.Add))
 
     def _additive(self, expr: sp.Expr) -> bool:
         return all(len(self.axes(term)) <= 1 for term in self._addends(expr))

@@ -8,7 +8,7 @@ import torch
 from tnpde.core.functions.search import Objective
 from tnpde.core.functions.separated import Separated
 from tnpde.core.spaces import legendre
-from tnpde.core.tensors.rounding import profiles
+from tnpde.core.tensors.profiles import profiles
 
 _RADII = 4.0 ** -np.arange(1, 9)
 

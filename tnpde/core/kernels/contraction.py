@@ -56,7 +56,7 @@ class Full:
         if grid.size > MAX_GRID_POINTS:
             raise ValueError(
                 f"The full contraction would sum 10^{math.log10(grid.size):.1f} points, past the "
-                f"limit of {MAX_GRID_POINTS:.0e}. Use fewer points or groups, or a separable source."
+                f"limit of {MAX_GRID_POINTS:.0e}. Use fewer points, or a separable source."
             )
         self.source, self.grid, self.budget = source, grid, budget
         self._only: Tensor | None = None  # the source on a grid that is one chunk

@@ -125,7 +125,7 @@ class NeuralTrain(nn.Module):
             yield features[0] @ heads[site]
 
     def to_tensorly(self, grid: Grid) -> Any:
-        """The values on a grid as a ``TTTensor`` whose first mode is the open leg. Gradients pass."""
+        """The values on a grid as a ``TTTensor``, with the open leg first. Gradients pass."""
         shapes = zip(self.ranks, grid.shape, self.ranks[1:], strict=False)
         export.check_size(shapes, "Use a smaller grid.")
         cores = list(self.cores_backwards(grid))[::-1]

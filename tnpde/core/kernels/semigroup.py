@@ -50,14 +50,18 @@ class Times:
         ``log² t`` spend the error evenly, with half as many times.
         """
         first, last = error / 5, math.log(4 + 4 / (error * lowest)) / lowest
-        roots = np.sqrt(2 * np.arange(max(2.0, math.log(last / first) ** 2 / 2 / math.pi**2 + 1)) + 1)
+        roots = np.sqrt(
+            2 * np.arange(max(2.0, math.log(last / first) ** 2 / 2 / math.pi**2 + 1)) + 1
+        )
         logs = math.log(first) + math.pi * roots
         return cls(np.exp(logs), logs + np.log(math.pi / roots))
 
     def error(self, lowest: float, highest: float) -> float:
         """The largest absolute error in ``1/λ`` over a range."""
         rates = np.geomspace(lowest, max(highest, lowest), 12 * len(self.values))
-        return float(abs(np.exp(self.log_weights - np.outer(rates, self.values)).sum(1) - 1 / rates).max())
+        return float(
+            abs(np.exp(self.log_weights - np.outer(rates, self.values)).sum(1) - 1 / rates).max()
+        )
 
 
 def density_for(tol: float) -> float:
@@ -70,7 +74,9 @@ def flow(pencil: Pencil, times: Times, core: Tensor, symmetric: bool) -> Flow:
     if symmetric:
         (decay, factors), basis = _decay(pencil, times), pencil.vectors
         modes = on_mode(None if basis is None else basis.T, core)
-        return on_mode(basis, decay.view(len(decay), *[1] * (core.ndim - 2), -1, 1) * modes), factors
+        return on_mode(
+            basis, decay.view(len(decay), *[1] * (core.ndim - 2), -1, 1) * modes
+        ), factors
     cores, logs = [core] * len(times.values), [0.0] * len(times.values)
     for step, matrix, log in _squared(pencil, times):
         cores[step], logs[step] = on_mode(matrix, core), log

@@ -101,11 +101,9 @@ def stand_in(features: Features, cut: float) -> tuple[Features, Tensor]:
     """
     if features.dim > 1:
         return features, torch.from_numpy(np.eye(features.size))
-    partition = features.partitions[0].with_degrees(lambda degree: max(degree, 1))
-    raw = on_mode(
-        legendre.transfer(*features.partitions, partition, features.coefficients),
-        features.coefficients,
-    )
+    (own,), raw = features.partitions, features.coefficients
+    partition = own.with_degrees(lambda degree: max(degree, 1))
+    raw = on_mode(legendre.transfer(own, partition, raw), raw)
     hats = legendre.continuous(partition)
     scales = hats.norm(dim=0)
     q, r = torch.linalg.qr(hats / scales)

@@ -111,11 +111,13 @@ class Fourier(Features):
 class Combination(Features):
     """Linear combinations of other features: ``inner.values(x) @ matrix``."""
 
+    inner: Features
+    matrix: Tensor
+
     def __init__(self, inner: Features, matrix: Tensor) -> None:
+        self.inner, self.matrix = inner, matrix
         if isinstance(inner, Combination):
-            inner, matrix = inner.inner, inner.matrix.to(matrix) @ matrix
-        self.inner: Features = inner
-        self.matrix: Tensor = matrix
+            self.inner, self.matrix = inner.inner, inner.matrix.to(matrix) @ matrix
         self.size, self.dim, self.partitions = matrix.shape[1], inner.dim, inner.partitions
 
     def values(self, x: Tensor) -> Tensor:

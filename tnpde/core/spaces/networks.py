@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import numpy as np
 import torch
@@ -115,7 +115,7 @@ class MLP(nn.Module):
         )
         self.register_buffer("span", start.span.clone())
         self._shapes = tuple(weight.shape for weight, _ in start.layers)
-        self._frozen: tuple[Hashable, Perceptron] | None = None
+        self._frozen = start  # so that sites which start alike share their features
 
     @property
     def signature(self) -> Hashable:
@@ -129,22 +129,14 @@ class MLP(nn.Module):
 
     def frozen(self) -> Perceptron:
         """A copy in float64 that later training leaves alone. It is kept while it is current."""
-        layers = self.features().layers
-        if (
-            self._frozen is None
-            or self._frozen[0] != self.faces
-            or not all(
-                torch.equal(now.detach().to(then), then)
-                for pair in zip(layers, self._frozen[1].layers, strict=True)
-                for now, then in zip(*pair, strict=True)
-            )
-        ):
-            copies = [(w.detach().double().clone(), b.detach().double().clone()) for w, b in layers]
-            self._frozen = (
-                self.faces,
-                Perceptron(copies, self.activation, self.faces, self.span.double()),
-            )
-        return self._frozen[1]
+        now, then = self.features(), self._frozen
+        pairs = zip(chain(*now.layers), chain(*then.layers), strict=True)
+        if now.faces != then.faces or not all(torch.equal(a.detach().to(b), b) for a, b in pairs):
+            copies = [
+                (w.detach().double().clone(), b.detach().double().clone()) for w, b in now.layers
+            ]
+            self._frozen = Perceptron(copies, self.activation, self.faces, self.span.double())
+        return self._frozen
 
     def forward(self, x: Tensor) -> Tensor:
         return self.features().values(x)

@@ -68,8 +68,8 @@ class SparseCore:
     def push(self, edge: Tensor, core: Tensor, size: int, mass: Tensor | None = None) -> Tensor:
         """Carry an edge ``(R, a, r)`` over a core ``(r, n, s)``, giving ``(S, a, size, s)``.
 
-        Only the first ``size`` rows and the first ``n`` columns of each matrix take part. A ``mass``
-        matrix takes the place of the identity.
+        Only the first ``size`` rows and the first ``n`` columns of each matrix take part. A
+        ``mass`` matrix takes the place of the identity.
         """
         incoming = torch.tensordot(edge, core.mT, 1)  # (R, a, s, n)
         outgoing = core.new_zeros(self.right, *incoming.shape[1:3], size)

@@ -1,14 +1,13 @@
-"""What needs a train in orthogonal gauge: rounding, norms and one-site profiles."""
+"""Rounding: the same tensor to a tolerance, as one train of the lowest ranks."""
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from tnpde.core.tensors.plans import shared
-from tnpde.core.tensors.train import Train, inner, log_term_norms, normalized
+from tnpde.core.tensors.train import Train, normalized
 
 LOSSLESS = 1e-14  # rounding to this removes only what is rounding error already
 
@@ -31,7 +30,7 @@ def rank_within(squares: Tensor, budget: float | Tensor) -> int:
     return max(1, int((squares.flip(0).cumsum(0) > budget).sum()))
 
 
-def _compressed(train: Train) -> tuple[Train, list[Tensor | None]]:
+def compressed(train: Train) -> tuple[Train, list[Tensor | None]]:
     """A sum in an orthonormal basis of just the part of each mode that it uses; and the bases."""
 
     def basis(core: Tensor) -> Tensor | None:
@@ -44,7 +43,7 @@ def _compressed(train: Train) -> tuple[Train, list[Tensor | None]]:
     return train.mapped(shared(lambda b: None if b is None else b.T, bases)), bases
 
 
-def _right_factors(train: Train) -> tuple[list[Tensor], list[Tensor], Tensor]:
+def right_factors(train: Train) -> tuple[list[Tensor], list[Tensor], Tensor]:
     """Orthogonalise from the right, keeping only the triangular factors.
 
     Returns a factor ``(K, r, m)`` for each bond, the divisor ``(K,)`` that gives each core's
@@ -73,15 +72,15 @@ def rounded(train: Train, tol: float = LOSSLESS, max_ranks: Sequence[int] = ()) 
 
     All cores but the last are left-orthogonal, and the log weight is the log norm.
     """
-    train, bases = _compressed(train)
-    factors, divisors, norms = _right_factors(train)
+    train, bases = compressed(train)
+    factors, divisors, norms = right_factors(train)
     top = norms.max().nan_to_num(neginf=0.0)
     carry = (norms - top).exp()[:, None, None]  # (K, new rank, old rank)
     # The truncation errors of the bonds add in squares, so they share the budget. No bond
     # keeps what lies below the rounding error of the terms, which may have cancelled.
     budget = (tol * (carry * factors[0]).sum(0).norm()) ** 2 / max(1, len(train.cores) - 1)
     budget = budget.clamp(min=(1e-15 * carry.norm()) ** 2)
-    cores = []
+    cores: list[Tensor] = []
     for core, divisor, factor in zip(train.cores, divisors, factors[1:], strict=True):
         block = (carry / divisor[:, None, None]) @ core.flatten(2)
         block = block.reshape(train.terms, -1, core.shape[3])
@@ -105,95 +104,6 @@ def rounded_sum(trains: Sequence[Train], tol: float = LOSSLESS) -> Train:
             rounded(Train.stack(trains[k : k + step]), tol) for k in range(0, len(trains), step)
         ]
     return trains[0]
-
-
-def term_norms(train: Train) -> Tensor:
-    """The log norm of each term, without its weight."""
-    if max(train.ranks) > 1:
-        return log_term_norms(train.cores)
-    return torch.stack(shared(lambda core: core.flatten(1).norm(dim=1), train.cores)).log().sum(0)
-
-
-def _log_gram_noise(train: Train, log_size: float) -> float:
-    """The smallest relative norm that an expanded square still shows, as a logarithm."""
-    return math.log(4e-16 * (len(train.cores) + abs(log_size))) / 2
-
-
-def log_norm(train: Train, log_floor: float = -math.inf) -> float:
-    """The log of the Frobenius norm, accurate even where the terms cancel each other.
-
-    A norm below ``exp(log_floor)`` may be overestimated up to there, which can save time.
-    """
-    bound = float((term_norms(train) + train.log_weights).logsumexp(0))
-    if train.terms == 1 or bound == -math.inf:
-        return bound
-    mantissa, log = inner(train, train)
-    # Expanding the square is quick, but loses twice the digits that cancel.
-    estimate = float(mantissa.abs().log() + log) / 2
-    noise = bound + _log_gram_noise(train, bound)
-    if estimate > bound - 4 or log_floor > noise:
-        return max(estimate, noise)
-    factors, _, norms = _right_factors(_compressed(train)[0])
-    top = norms.max().nan_to_num(neginf=0.0)
-    return float(top + ((norms - top).exp()[:, None, None] * factors[0]).sum(0).norm().log())
-
-
-def distance(train: Train, reference: Train, floor: float = 0.0) -> float:
-    """``‖train - reference‖ / ‖reference‖``, or a bound of it below ``floor``. Zero for zeros."""
-    size = log_norm(reference)
-    log_floor = size + math.log(floor) if floor else -math.inf
-    if max(*train.ranks, *reference.ranks) > 1 and max(train.terms, reference.terms) > 1:
-        # Stacking would pad many terms to the larger ranks.
-        own = log_norm(train)
-        if log_floor > size + _log_gram_noise(train, size) + 1 and abs(own - size) < 1:
-            mantissa, log = inner(train, reference)
-            square = 1 + math.exp(2 * (own - size)) - 2 * mantissa * (log - 2 * size).exp()
-            return math.sqrt(max(float(square), 0.0) + math.exp(2 * _log_gram_noise(train, size)))
-        train, reference = rounded(train), rounded(reference)
-    gap = log_norm(Train.stack([train, reference.scaled(-1)]), log_floor)
-    return 0.0 if gap == -math.inf else math.exp(min(700.0, gap - size))
-
-
-def profiles(train: Train) -> list[Tensor]:
-    """For each site, columns ``(n, m)`` that span its mode, weighted by their importance.
-
-    A linear map ``E`` on the mode changes the tensor by ``‖E @ columns‖`` times its norm. For
-    several terms with dense bonds that is a bound, times the sum of their norms.
-    """
-    shares = (term_norms(train) + train.log_weights).softmax(0).nan_to_num()
-    if max(train.ranks) == 1:
-        return _product_profiles(
-            shared(lambda core: normalized(core.flatten(1))[0], train.cores), shares
-        )
-
-    def columns(block: Tensor) -> Tensor:
-        block = normalized(block)[0] * shares.sqrt()[:, None, None, None]
-        return block.movedim(2, 0).flatten(1)
-
-    rights = [train.log_weights.new_ones(train.terms, 1, 1)]
-    for core in train.cores[:0:-1]:
-        rights.append(normalized(triangle((core @ rights[-1][:, None]).flatten(2)))[0])
-    left, result = rights[0], []
-    for core, right in zip(train.cores, reversed(rights), strict=True):
-        block = (left @ core.flatten(2)).unflatten(2, core.shape[2:])
-        result.append(triangle(columns(block @ right[:, None])))
-        left = normalized(triangle(block.flatten(1, 2).mT).mT)[0]
-    return result
-
-
-def _product_profiles(factors: list[Tensor], shares: Tensor) -> list[Tensor]:
-    if len(shares) == 1:
-        return shared(lambda factor: factor.T * shares, factors)
-    grams = shared(lambda factor: factor @ factor.T, factors)
-    lefts = accumulate(grams, torch.mul, initial=torch.outer(shares, shares))
-    rights = list(accumulate(grams[:0:-1], torch.mul, initial=torch.ones_like(grams[0])))
-    known: dict[int, Tensor] = {}
-    for factor, left, right in zip(factors, lefts, reversed(rights), strict=False):
-        if id(factor) not in known:
-            values, vectors = torch.linalg.eigh(left * right)
-            root = vectors * (values.abs() + 1e-16 * values[-1]).sqrt()
-            known[id(factor)] = normalized(factor.T @ root, keep=0)[0]
-    return [known[id(factor)] for factor in factors]
 
 
 def permuted(train: Train, order: Sequence[int]) -> Train:

@@ -24,10 +24,6 @@ def check_device(device: Any) -> torch.device:
 
 def check_sources(sources: Any, pde: PDE) -> list[Field]:
     """A list of sources; one alone is a list of one."""
-    listed = (
-        isinstance(sources, Iterable)
-        and not isinstance(sources, str)
-        and getattr(sources, "ndim", 1)
-    )
-    own = sources if listed else [sources]
+    single = isinstance(sources, str) or getattr(sources, "ndim", None) == 0
+    own = sources if isinstance(sources, Iterable) and not single else [sources]
     return [as_field(source, pde.domain, f"Source {k}") for k, source in enumerate(own)]

@@ -38,7 +38,7 @@ class Green:
         self._prepared, self._solve, self._progress = prepared, solve, progress
 
     @overload
-    def __call__(self, source: list[Any] | tuple[Any, ...]) -> list[Function]: ...  # type: ignore[overload-overlap]
+    def __call__(self, source: list[Any] | tuple[Any, ...]) -> list[Function]: ...
     @overload
     def __call__(self, source: Any) -> Function: ...
     def __call__(self, source: Any) -> Function | list[Function]:
@@ -80,7 +80,7 @@ class Green:
 
     @property
     def features(self) -> list[Features]:
-        """For each axis, the orthonormal functions on the unit interval that ``to_tensorly`` uses."""
+        """The orthonormal functions of each axis, on (0, 1), that ``to_tensorly`` uses."""
         return shared(lambda b: Combination(b.inner, b.matrix[:, : b.free]), self._system().bases)
 
     def to_tensorly(self, format: str = "tt") -> Any:
@@ -135,7 +135,10 @@ class LearnedGreen(Green):
             if result.error_estimate - 2 * reference.error_estimate > self.tol:
                 cause = ""
                 break
-        outside = "the source is outside the family that G was learned on. Add it to the sources, or use tn.green"
+        outside = (
+            "the source is outside the family that G was learned on. Add it to the sources, or "
+            "use tn.green"
+        )
         raise AccuracyError.missed(result.error_estimate, self.tol, cause or outside, result)
 
     def kernel(self, x: Any, y: Any) -> Tensor:

@@ -17,6 +17,9 @@ from tnpde.solver.galerkin.families import Family, Neural, Sized
 from tnpde.solver.galerkin.refit import solve_in, unsuitable
 from tnpde.solver.problems.pde import PDE
 
+SECONDS_TO_SOLVE = 90.0
+SECONDS_TO_LEARN = 280.0
+
 
 @runtime_checkable
 class Method(Protocol):
@@ -39,8 +42,9 @@ class Galerkin:
         By default, piecewise polynomials that adapt, and Fourier modes on smooth periodic axes;
         for ``learn``, ``Neural()``. Otherwise ``Neural(...)``, or a callable from a size to your
         own ``Features``.
-    max_rank : int
-        The largest rank that the alternating solver may use.
+    max_rank : int, optional
+        The largest rank to solve with. By default the alternating solver stops at 256, and
+        exponential sums, whose bonds are diagonal, have no limit.
     groups : list of list of int, optional
         The axes of each core, up to three, for features other than the default.
     time_limit : float, optional
@@ -48,7 +52,7 @@ class Galerkin:
     """
 
     features: Family | Callable[[int], Features] | None = None
-    max_rank: int = 256
+    max_rank: int | None = None
     groups: Sequence[Sequence[Any]] | None = None
     time_limit: float | None = None
 
@@ -59,9 +63,12 @@ class Galerkin:
             self.features is None or isinstance(self.features, Family) or callable(self.features)
         ):
             raise TypeError(
-                f"features must be Neural(), or a callable from a size to Features, not {self.features!r:.60}."
+                f"features must be Neural(), or a callable from a size to Features, not "
+                f"{self.features!r:.60}."
             )
-        if not (hasattr(self.max_rank, "__index__") and self.max_rank >= 1):
+        if self.max_rank is not None and not (
+            hasattr(self.max_rank, "__index__") and self.max_rank >= 1
+        ):
             raise ValueError(f"max_rank must be a positive integer, not {self.max_rank!r}.")
         if self.time_limit is not None and not self.time_limit > 0:
             raise ValueError(
@@ -86,7 +93,7 @@ class Prepared:
             raise ValueError(reason)
         self._solver: Solver | None = None
 
-    def deadline(self, default: float = 90.0) -> Deadline:
+    def deadline(self, default: float = SECONDS_TO_SOLVE) -> Deadline:
         return Deadline(self.method.time_limit or default)
 
     def solver(self, deadline: Deadline | None = None) -> Solver:

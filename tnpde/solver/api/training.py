@@ -10,19 +10,19 @@ import torch
 from torch import Tensor
 
 from tnpde.core.functions.fields import Field
-from tnpde.core.kernels.low_rank import LowRank
+from tnpde.core.kernels.low_rank import DecGreenNetTT, LowRank
 from tnpde.core.kernels.model import Model
-from tnpde.core.limits import AccuracyError, Deadline
+from tnpde.core.limits import AccuracyError
 from tnpde.solver.api.arguments import check_device, check_pde, check_sources
-from tnpde.solver.api.methods import Galerkin, Prepared
+from tnpde.solver.api.methods import SECONDS_TO_LEARN, Galerkin, Prepared
 from tnpde.solver.galerkin.refit import certificate
 from tnpde.solver.learning.descent import Factory, GaussNewton, GaussNewtonSteps, TorchSteps
 from tnpde.solver.learning.heads import Alternating, HeadSteps, why_not
-from tnpde.solver.learning.loop import Callback, History, Stepper, run
+from tnpde.solver.learning.loop import Callback, History, run
 from tnpde.solver.learning.losses import Energy, Loss, Objective, Residual
 from tnpde.solver.problems.pde import PDE
 
-_SECOND_ORDER = 20_000  # parameters times sources, up to which Gauss-Newton is the default
+_SECOND_ORDER = 20_000  # about the parameters, up to which Gauss-Newton is the default
 
 
 @dataclass(frozen=True)
@@ -97,25 +97,35 @@ def train(
     if isinstance(optimizer, Alternating) and (reason := why_not(model, pde, data)):
         raise ValueError(reason)
     model.impose(pde.boundary.zero_faces)
-    tol = optimizer.tol / 10 if isinstance(optimizer, Alternating) else 1e-8
-    prepared = Galerkin().prepare(pde, tol, model.like.device, seed)
+    loop = partial(
+        run,
+        steps=method.steps,
+        patience=method.patience,
+        callbacks=method.callbacks,
+        progress=progress,
+    )
 
-    stepper: Stepper
     if isinstance(optimizer, Alternating):
-        stepper = HeadSteps(model, prepared.solver(), fields, optimizer, prepared.deadline(280.0))  # type: ignore[arg-type]
-    else:
-        if isinstance(model, LowRank):
-            model.bias.requires_grad_(pde.boundary.has_data)
-        objective = Objective(
-            model, prepared.solver().form, fields, data, method.loss or Residual(), seed
+        assert isinstance(model, DecGreenNetTT)
+        prepared = Galerkin().prepare(pde, optimizer.aim(model) / 10, model.like.device, seed)
+        heads = HeadSteps(
+            model, prepared.solver(), fields, optimizer, prepared.deadline(SECONDS_TO_LEARN)
         )
-        gauss_newton = isinstance(optimizer, GaussNewton)
-        stepper = (GaussNewtonSteps if gauss_newton else TorchSteps)(objective, optimizer)  # type: ignore[arg-type]
-    history = run(stepper, method.steps, method.patience, method.callbacks, progress)
-    if isinstance(stepper, HeadSteps):
-        history.error = stepper.error
-    else:
-        history.measure = _measure(model, prepared, fields, seed)
+        history = loop(heads)
+        history.error = heads.error
+        return history
+    if isinstance(model, LowRank):
+        model.bias.requires_grad_(pde.boundary.has_data)
+    prepared = Galerkin().prepare(pde, 1e-8, model.like.device, seed)
+    objective = Objective(
+        model, prepared.solver().form, fields, data, method.loss or Residual(), seed
+    )
+    history = loop(
+        GaussNewtonSteps(objective, optimizer)
+        if isinstance(optimizer, GaussNewton)
+        else TorchSteps(objective, optimizer)
+    )
+    history.measure = _measure(model, prepared, fields, seed)
     return history
 
 
@@ -137,7 +147,7 @@ def _measure(
 
 
 def _error(prepared: Prepared, points: Tensor, source: Field, answer: Tensor) -> float:
-    error, deadline = math.nan, Deadline(90.0)
+    error, deadline = math.nan, prepared.deadline()
     for tol in (1e-3, 1e-6, 1e-9):
         try:
             exact = certificate(prepared.solver(), source, tol, deadline)[0](points)

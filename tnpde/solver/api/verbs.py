@@ -13,7 +13,7 @@ from tnpde.core.kernels.low_rank import DecGreenNetTT
 from tnpde.core.limits import AccuracyError, check_tol
 from tnpde.solver.api.arguments import check_device, check_pde, check_sources
 from tnpde.solver.api.green import Green, LearnedGreen
-from tnpde.solver.api.methods import Galerkin, Method, Prepared
+from tnpde.solver.api.methods import SECONDS_TO_LEARN, Galerkin, Method, Prepared
 from tnpde.solver.galerkin.families import Neural
 from tnpde.solver.galerkin.refit import shortfall
 from tnpde.solver.learning.heads import Alternating, HeadSteps
@@ -86,7 +86,7 @@ def learn(
     hidden = None if features.width is None else [features.width]
     model = DecGreenNetTT(pde, groups=prepared.groups, hidden=hidden, seed=seed).to(prepared.device)
     model.impose(pde.boundary.zero_faces)
-    deadline = prepared.deadline(280.0)
+    deadline = prepared.deadline(SECONDS_TO_LEARN)
     stepper = HeadSteps(
         model, prepared.solver(deadline), fields, Alternating(tol, features.trained), deadline
     )

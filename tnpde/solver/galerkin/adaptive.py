@@ -23,6 +23,7 @@ Report = Callable[[float], None]  # is told each new error estimate
 
 _SAFETY = 2.0  # covers the richer space's error as long as that is at most 0.9 of the other's
 _MAX_STEPS = 60
+_MAX_RANK = 256
 _KEPT_SIZE = 500  # a larger mesh serves one source, and would slow down the next
 _RESONANCE = (
     "the problem is at or near a resonance, where the operator has an eigenvalue of zero and no "
@@ -35,24 +36,25 @@ class _Stopped(Exception):
 
 
 class Solver:
-    """Solves one PDE in piecewise polynomials, and keeps what it has refined for the next source."""
+    """Solves one PDE in the default features, and keeps its meshes for the next source."""
 
     def __init__(
         self,
         pde: PDE,
         tol: float,
-        max_rank: int,
+        max_rank: int | None,
         device: torch.device,
         seed: int,
         deadline: Deadline,
     ) -> None:
-        self.pde, self.max_rank, self.device, self.seed = pde, max_rank, device, seed
+        self.pde, self.device, self.seed = pde, device, seed
+        self.max_rank, self.max_diagonal_rank = max_rank or _MAX_RANK, max_rank or math.inf
         self._prepare(max(tol, MIN_TOLERANCE), max(tol / 1e3, 1e-14), deadline)
 
     def _prepare(self, tol: float, data_tol: float, deadline: Deadline) -> None:
         self.data_tol = data_tol
         self.form = WeakForm(self.pde, Request(data_tol, deadline=deadline, seed=self.seed))
-        self.hierarchy = Hierarchy(self.form, tol, self.device)
+        self.hierarchy = Hierarchy(self.form, max(tol, self.form.worst[0]), self.device)
         self.meshes = self.hierarchy.start
 
     def solve(
@@ -84,6 +86,8 @@ class _Run:
 
     def refine(self) -> Function:
         solver, tol = self.solver, self.tol
+        if solver.form.worst[0] > 10 * tol:
+            raise self._too_rough(*solver.form.worst[::-1])
         source, meshes = self._prepared(solver.meshes)
         if source.is_zero and not (solver.form.values or solver.form.fluxes):
             self._check_resonance(solver.hierarchy.levels(meshes))
@@ -91,16 +95,19 @@ class _Run:
             return self.best
         latest, estimates, inner = None, [math.inf] * 6, max(tol / 12, 1e-4)
         for _ in range(_MAX_STEPS):
-            if (size := max(mesh.size for mesh in meshes)) > 0.75 * MAX_FEATURES:
+            if (
+                size := max(mesh.size for mesh in meshes)
+            ) > 0.75 * MAX_FEATURES:  # before enrichment
                 raise _Stopped(
-                    f"an axis needs over {size:,} basis functions, the limit. Loosen tol"
+                    f"an axis reached the limit of {MAX_FEATURES:,} basis functions. Loosen tol"
                 )
             levels = solver.hierarchy.levels(meshes)
             if not self._check_resonance(levels):
                 meshes = shared(lambda mesh: mesh.enriched(), meshes)
                 continue
             load = levels.fine.load(source)
-            swept = (compared := levels.by_sums(load, tol)) is None
+            compared = levels.by_sums(load, tol, solver.max_diagonal_rank)
+            swept = compared is None
             compared = compared or levels.by_sweeps(
                 source, load, latest, inner, solver.max_rank, self.deadline
             )
@@ -131,6 +138,9 @@ class _Run:
         """The source in separated form, and meshes that see it."""
         form = self.solver.form
         source = separated_source(self.field, self.request).scaled(form.pde.sign)
+        large = max(source.train.modes) * max(source.train.ranks) > 20_000 or self.deadline.passed
+        if source.error > self.tol and large:  # even a rough solution would take long
+            raise self._too_rough(self.field.name, source.error)
         if 1e-13 < 10 * source.error < self.request.tol and max(source.train.ranks) > 2:
             slack = self.request.tol / 2  # it was approximated more closely for another use
             source = replace(source.rounded(slack), error=source.error + slack)
@@ -176,13 +186,16 @@ class _Run:
                 solver._prepare(tol, wanted, self.deadline)
                 meshes = solver.meshes
         if not possible:
-            late = f" before time_limit={self.deadline.seconds:g} s ran out" * self.deadline.passed
-            raise _Stopped(
-                f"{name[0].lower() + name[1:]} could be approximated only to {error:.1e}{late}. It "
-                f"is noisy, oscillates too fast, or needs too high a rank, as does a jump or kink "
-                f"that does not follow the axes. Smooth it or loosen tol"
-            )
+            raise self._too_rough(name, error)
         return self._prepared(meshes)
+
+    def _too_rough(self, name: str, error: float) -> _Stopped:
+        late = f" before time_limit={self.deadline.seconds:g} s ran out" * self.deadline.passed
+        return _Stopped(
+            f"{name[0].lower() + name[1:]} could be approximated only to {error:.1e}{late}. It is "
+            f"noisy, oscillates too fast, or needs too high a rank, as does a jump or kink that "
+            f"does not follow the axes. Smooth it or loosen tol"
+        )
 
     def _check_resonance(self, levels: Levels) -> bool:
         """Whether the eigenvalue nearest zero has settled away from it. A source that does not

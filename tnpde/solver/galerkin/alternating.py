@@ -106,7 +106,7 @@ class _Sweeper:
         self.capped: int | None = None  # a bond that the last sweep would have made wider
         self.discarded = 0.0  # the squared relative norm of what it truncated
         cores, self.log_scale = rounded(guess).plain()
-        identity = [IDENTITY] * len(cores)
+        identity: Operator = [IDENTITY] * len(cores)
         given = [(1.0, identity, train) for train in equations.volume]
         given += [] if equations.lift is None else [(-1.0, equations.operator, equations.lift)]
         self.terms = []

@@ -113,7 +113,8 @@ class Sized:
             features = self.make(size)
             if not isinstance(features, Features) or features.dim != target.dim:
                 raise TypeError(
-                    f"features must map a size to Features of {target.dim} axes, but gave {features!r}."
+                    f"features must map a size to Features of {target.dim} axes, but gave "
+                    f"{features!r}."
                 )
             results.append((target.misfit(features), features))
             if results[-1][0] <= target.tol:

@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 
 from tnpde.core.limits import Deadline
-from tnpde.core.tensors.rounding import log_norm, rounded
+from tnpde.core.tensors.norms import log_norm
+from tnpde.core.tensors.rounding import rounded
 from tnpde.core.tensors.train import Train
 from tnpde.solver.galerkin import alternating
 from tnpde.solver.galerkin.alternating import Equations, Outcome

@@ -38,7 +38,12 @@ def _candidates(
 
 
 def grown(
-    network: Perceptron, target: Target, tol: float, width: int, rng: np.random.Generator, deadline: Deadline
+    network: Perceptron,
+    target: Target,
+    tol: float,
+    width: int,
+    rng: np.random.Generator,
+    deadline: Deadline,
 ) -> Perceptron:
     """Add the candidate that reduces the misfit most, until that is ``tol`` or the layer has
     ``width`` units: the orthogonal greedy algorithm."""
@@ -78,7 +83,7 @@ def grown(
 
 
 def _sensitivities(network: Perceptron, target: Target) -> Tensor:
-    """How each unit's column changes with its weights and its bias: ``(rows, units, inputs + 1)``."""
+    """How each unit's column changes with its weights and bias: ``(rows, units, inputs + 1)``."""
     seed = Jet.of(target.nodes, target.derivatives)
     inputs, (weight, bias) = network.inputs(seed), network.layers[-1]
     activation = ACTIVATIONS[network.activation]
@@ -92,7 +97,7 @@ def trained(
     network: Perceptron, target: Target, tol: float, steps: int, deadline: Deadline
 ) -> Perceptron:
     """Damped Gauss-Newton on the misfit that the best head leaves (variable projection, with
-    Kaufman's Jacobian). Each unit touches one column, so the normal matrix is a Hadamard product."""
+    Kaufman's Jacobian). A unit touches one column, so the normal matrix is a Hadamard product."""
     basis, residual, head = target.fit(target.columns(network))
     damping, history = 1e-4, [float(residual.norm())]
     # A unit may not grow so steep that it turns between two nodes.
@@ -115,7 +120,9 @@ def trained(
             step, failed = torch.linalg.solve_ex(normal + damping * metric, gradient)
             step = step.nan_to_num(0.0, 0.0, 0.0).view(units, each).T
             weight, bias = network.layers[-1]
-            step = step * (_turns(network.with_last(weight + step[:-1], bias + step[-1:]), target) <= limits)
+            step = step * (
+                _turns(network.with_last(weight + step[:-1], bias + step[-1:]), target) <= limits
+            )
             trial = network.with_last(weight + step[:-1], bias + step[-1:])
             if not failed:
                 fit = target.fit(target.columns(trial))
@@ -131,7 +138,10 @@ def trained(
 
 def _turns(network: Perceptron, target: Target) -> Tensor:
     """For each unit, the most that its argument changes between two nodes, where it is active."""
-    inputs, (weight, bias) = network.inputs(Jet.of(target.nodes, target.derivatives)), network.layers[-1]
+    inputs, (weight, bias) = (
+        network.inputs(Jet.of(target.nodes, target.derivatives)),
+        network.layers[-1],
+    )
     z = inputs.linear(weight.__rmatmul__, bias)
     change = (z.first * target.spacings.T[:, :, None]).square().sum(0).sqrt()
     return (change * (z.value.abs() < 3 + change)).amax(0)

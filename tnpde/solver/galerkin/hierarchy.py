@@ -13,10 +13,12 @@ from tnpde.core.functions.function import Function
 from tnpde.core.functions.separated import Separated
 from tnpde.core.limits import MAX_FEATURES, AccuracyError
 from tnpde.core.spaces.basis import Basis, Constraints
+from tnpde.core.spaces.features import Combination
 from tnpde.core.spaces.partition import Partition
 from tnpde.core.spaces.resolve import resolve
 from tnpde.core.tensors.plans import shared
-from tnpde.core.tensors.rounding import profiles, rounded, triangle
+from tnpde.core.tensors.profiles import profiles
+from tnpde.core.tensors.rounding import rounded, triangle
 from tnpde.solver.galerkin.levels import Levels, Tuning
 from tnpde.solver.galerkin.meshes import Elements, Mesh, Modes
 from tnpde.solver.galerkin.system import Layout, System
@@ -63,8 +65,9 @@ class Hierarchy:
         if (wavenumber := math.sqrt(max(depth, 0.0) / diffusion)) > 6:
             if wavenumber > MAX_FEATURES / 2:
                 raise AccuracyError(
-                    f"The reaction makes {wavenumber / 2 / math.pi:.3g} wavelengths along x{axis}, too "
-                    f"many for the limit of {MAX_FEATURES:,} basis functions. Use a smaller domain."
+                    f"The reaction makes {wavenumber / 2 / math.pi:.3g} wavelengths along "
+                    f"x{axis}, too many for the limit of {MAX_FEATURES:,} basis functions. Use a "
+                    f"smaller domain."
                 )
             if periodic and wavenumber < 500:
                 return Modes(math.ceil(wavenumber / 5) + 4, elements)
@@ -107,9 +110,7 @@ class Hierarchy:
                     result[axis] = common
         return result
 
-    def refined(
-        self, meshes: Sequence[Mesh], function: Function, tol: float
-    ) -> list[Mesh]:
+    def refined(self, meshes: Sequence[Mesh], function: Function, tol: float) -> list[Mesh]:
         """The meshes, refined where they miss part of the solution in the enriched ones."""
         solution = function.train
         # The terms of an exponential sum have layers that cancel in the total. With dense
@@ -120,7 +121,9 @@ class Hierarchy:
         for mesh, axes in _families(meshes):
             distinct = list({id(columns[axis]): columns[axis] for axis in axes}.values())
             profile = triangle(torch.cat(distinct, 1)) / math.sqrt(len(distinct))
-            raw = (function.features[axes[0]].matrix @ profile).cpu()
+            features = function.features[axes[0]]
+            assert isinstance(features, Combination)
+            raw = (features.matrix @ profile).cpu()
             better = mesh.refined(mesh.enriched(), raw, tol / math.sqrt(len(meshes)))
             for axis in axes:
                 result[axis] = better
@@ -138,7 +141,10 @@ class Hierarchy:
         """The systems on these meshes and on their enrichments. The last are kept."""
         if self._levels is None or self._levels[0] != tuple(meshes):
             richer = shared(lambda mesh: mesh.enriched(), meshes)
-            self._levels = tuple(meshes), Levels(self.system(meshes), self.system(richer), self._tuning)
+            self._levels = (
+                tuple(meshes),
+                Levels(self.system(meshes), self.system(richer), self._tuning),
+            )
         return self._levels[1]
 
 

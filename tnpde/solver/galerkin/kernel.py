@@ -35,7 +35,8 @@ def kernel(hierarchy: Hierarchy, x: np.ndarray, y: np.ndarray, tol: float) -> Te
     pairs = _Pairs(hierarchy, x, y, tol)
     if not pairs.distances.all():
         raise AccuracyError(
-            f"G(x, y) is singular at x = y, as in pair {int(pairs.distances.argmin())}. Move them apart."
+            f"G(x, y) is singular at x = y, as in pair {int(pairs.distances.argmin())}. Move "
+            f"them apart."
         )
     on_fixed = np.zeros(len(x), dtype=bool)
     for axis, side in form.boundary.fixed:
@@ -50,7 +51,9 @@ def kernel(hierarchy: Hierarchy, x: np.ndarray, y: np.ndarray, tol: float) -> Te
             rough, fine = (pairs.summed(batch, effort + k) for k in (0, 1))
             change = rough.mantissa * (rough.log - fine.log).exp() / fine.mantissa - 1
             value = fine.mantissa * fine.log.exp()
-            error = (2 * change.abs() + fine.noise).where(value.isfinite() & (value.abs() > 1e-300), 1.0)
+            error = (2 * change.abs() + fine.noise).where(
+                value.isfinite() & (value.abs() > 1e-300), 1.0
+            )
             values[batch], errors[batch] = value.cpu().numpy(), error.nan_to_num(1.0).cpu().numpy()
     result = torch.from_numpy(form.pde.sign * values).to(hierarchy.device)
     if len(x) and not errors.max() <= tol:

@@ -17,9 +17,10 @@ from tnpde.core.spaces import legendre
 from tnpde.core.spaces.basis import Basis
 from tnpde.core.spaces.features import Combination
 from tnpde.core.tensors.difference import perturbation
+from tnpde.core.tensors.norms import distance, log_norm, term_norms
 from tnpde.core.tensors.pencils import Pencil
 from tnpde.core.tensors.plans import shared
-from tnpde.core.tensors.rounding import distance, log_norm, rounded, term_norms
+from tnpde.core.tensors.rounding import rounded
 from tnpde.core.tensors.train import Train, on_mode
 from tnpde.solver.galerkin.general import STRONG_ADVECTION, first_guess, solve_system
 from tnpde.solver.galerkin.system import Load, System
@@ -49,8 +50,13 @@ class _Axis:
     """One axis's free functions in both spaces. For a symmetric operator they are turned into
     its eigenfunctions, once, so that the flow of each source is a product with a table."""
 
-    def __init__(self, basis: Basis, embedding: Tensor, coarse: Pencil, fine: Pencil, symmetric: bool):
-        embedding, matrix = embedding[: basis.free, : len(coarse.values)], basis.matrix[:, : basis.free]
+    def __init__(
+        self, basis: Basis, embedding: Tensor, coarse: Pencil, fine: Pencil, symmetric: bool
+    ):
+        embedding, matrix = (
+            embedding[: basis.free, : len(coarse.values)],
+            basis.matrix[:, : basis.free],
+        )
         self.rotation = fine.vectors.T if symmetric and fine.vectors is not None else None
         if symmetric:
             embedding = embedding if coarse.vectors is None else embedding @ coarse.vectors
@@ -69,7 +75,7 @@ class Levels:
     @cached_property
     def _embeddings(self) -> list[Tensor]:
         def embedding(coarse: Basis, fine: Basis) -> Tensor:
-            matrix = legendre.transfer(*coarse.partitions, *fine.partitions, fine.matrix)
+            matrix = legendre.transfer(coarse.partitions[0], fine.partitions[0], fine.matrix)
             return fine.coefficients.T @ on_mode(matrix, coarse.coefficients)
 
         return shared(embedding, self.coarse.bases, self.fine.bases)
@@ -77,9 +83,11 @@ class Levels:
     @cached_property
     def _axes(self) -> list[_Axis]:
         build = partial(_Axis, symmetric=self.form.symmetric)
-        return shared(build, self.fine.bases, self._embeddings, self.coarse.pencils, self.fine.pencils)
+        return shared(
+            build, self.fine.bases, self._embeddings, self.coarse.pencils, self.fine.pencils
+        )
 
-    def by_sums(self, load: Load, tol: float) -> Comparison | None:
+    def by_sums(self, load: Load, tol: float, max_rank: float) -> Comparison | None:
         """By exponential sums; or None where they do not apply, or would cost more."""
         form, spectrum = self.form, self.fine.spectrum
         if not form.separable or load.lift is not None or not spectrum.decay:
@@ -87,7 +95,10 @@ class Levels:
         if form.box.dim <= 3 and spectrum.skewness > STRONG_ADVECTION:
             return None  # a moving front takes many times, and here the sweeps are short
         right = Train.stack(load.volume).mapped([axis.rotation for axis in self._axes])
-        return (self._by_real_sums if form.symmetric else self._by_checked_sums)(right, tol)
+        result = (self._by_real_sums if form.symmetric else self._by_checked_sums)(right, tol)
+        if result is None or result.function.train.terms * max(right.ranks) > max_rank:
+            return None
+        return result
 
     def _by_real_sums(self, right: Train, tol: float) -> Comparison | None:
         """On a real spectrum, the rule's error is known. How small it must be depends on the
@@ -102,8 +113,8 @@ class Levels:
             self.tuning.gain = math.exp(max(result.log_norm - log_load, -600)) / 4
             error = times.error(spectrum.lowest, spectrum.highest) / (4 * self.tuning.gain)
             if error < tol / 10 or self.tuning.gain > gain / 2:
-                break
-        return result._replace(algebraic=result.algebraic + error)
+                return result._replace(algebraic=result.algebraic + error)
+        return None
 
     def _by_checked_sums(self, right: Train, tol: float) -> Comparison | None:
         """Off the real axis the rule has no bound, so a denser and longer one checks it."""
@@ -139,8 +150,13 @@ class Levels:
         def step(axis: _Axis, core: Tensor, flow: Flow, kept: Tensor) -> Tensor:
             restricted = on_mode(axis.embedding.T, core)
             cores, logs = semigroup.flow(axis.coarse, times, restricted, self.form.symmetric)
-            ratio = (logs[:, None] - flow[1].view(len(logs), -1)).flatten()[keep].clamp(-100, 100).exp()
-            return on_mode(axis.embedding, cores.flatten(0, 1)[keep] * ratio[:, None, None, None]) - kept
+            ratio = (
+                (logs[:, None] - flow[1].view(len(logs), -1)).flatten()[keep].clamp(-100, 100).exp()
+            )
+            return (
+                on_mode(axis.embedding, cores.flatten(0, 1)[keep] * ratio[:, None, None, None])
+                - kept
+            )
 
         size, change = perturbation(fine, shared(step, self._axes, right.cores, flows, fine.cores))
         if size < float(fine.log_weights.max()) - 4:
@@ -150,23 +166,38 @@ class Levels:
         return Comparison(function, size, gap, dropped)
 
     def by_sweeps(
-        self, source: Separated, load: Load, start: Function | None, tol: float, max_rank: int, deadline: Deadline
+        self,
+        source: Separated,
+        load: Load,
+        start: Function | None,
+        tol: float,
+        max_rank: int,
+        deadline: Deadline,
     ) -> Comparison:
         """By the alternating solver, to the algebraic tolerance ``tol`` and then a third of it."""
         coarse_load = self.coarse.load(source)
-        guess = first_guess(self.coarse, coarse_load) if start is None else self.coarse.guess(start.compact)
+        guess = (
+            first_guess(self.coarse, coarse_load)
+            if start is None
+            else self.coarse.guess(start.compact)
+        )
         coarse = solve_system(self.coarse, coarse_load, guess, tol, max_rank, deadline)
         embedded = coarse.train.mapped(self._embeddings)
         if coarse.obstacle:
             # With no second solution to compare, nothing bounds the error of the space.
-            function, gap = self.fine.function(embedded), max(coarse.error, start.error_estimate if start else 1.0)
+            function, gap = (
+                self.fine.function(embedded),
+                max(coarse.error, start.error_estimate if start else 1.0),
+            )
             return Comparison(function, log_norm(embedded), gap, coarse.error, coarse.obstacle)
         guess = self.fine.guess(self.coarse.function(coarse.train).separated)
         fine = solve_system(self.fine, load, guess, tol / 3, max_rank, deadline)
         error = min(fine.error, 1.0) + 1e-14
         train = rounded(fine.train, min(error, tol) / 4)
         gap = distance(embedded, train)
-        return Comparison(self.fine.function(train), log_norm(train), gap, 1.25 * error, fine.obstacle)
+        return Comparison(
+            self.fine.function(train), log_norm(train), gap, 1.25 * error, fine.obstacle
+        )
 
 
 def _significant(train: Train, tol: float) -> tuple[Tensor, float]:

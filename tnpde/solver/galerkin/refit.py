@@ -11,12 +11,12 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
+from tnpde.core.functions.cross import Request
 from tnpde.core.functions.fields import Field, separated_source
 from tnpde.core.functions.function import Function
 from tnpde.core.functions.separated import relative_error
 from tnpde.core.kernels.neural_train import local_faces
 from tnpde.core.limits import AccuracyError, Deadline
-from tnpde.core.functions.cross import Request
 from tnpde.core.spaces.basis import Basis, Constraints, stand_in
 from tnpde.core.spaces.box import Groups
 from tnpde.core.spaces.features import Combination, Features
@@ -95,7 +95,8 @@ class Refit:
         self, family: Family, starts: Sequence[Features | None], tol: float, deadline: Deadline
     ) -> list[Features]:
         """Features for each site that should leave about ``tol`` of each solution."""
-        zero_faces, result = self.solver.pde.boundary.zero_faces, []
+        zero_faces = self.solver.pde.boundary.zero_faces
+        result: list[Features] = []
         kinds: list[tuple] = []
         for group, (partitions, columns), start in zip(
             self.groups, self._profiles, starts, strict=True

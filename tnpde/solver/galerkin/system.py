@@ -72,7 +72,7 @@ class System:
 
     @cached_property
     def operator(self) -> list[SparseCore]:
-        """The whole operator. For a floating problem, it maps constants to ``anchor`` times them."""
+        """The whole operator. In a floating problem, constants get the eigenvalue ``anchor``."""
         return assemble(self.layout.pattern, self.bases, self.bases, self.like)
 
     @cached_property

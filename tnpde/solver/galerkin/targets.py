@@ -17,7 +17,8 @@ from tnpde.core.spaces.box import Face, Groups
 from tnpde.core.spaces.features import Derivative, Features
 from tnpde.core.spaces.grids import gauss_rule
 from tnpde.core.spaces.partition import Partition, union
-from tnpde.core.tensors.rounding import left_singular, profiles, rank_within, triangle
+from tnpde.core.tensors.profiles import profiles
+from tnpde.core.tensors.rounding import left_singular, rank_within, triangle
 from tnpde.core.tensors.train import Train
 
 
@@ -31,7 +32,7 @@ class Target:
     """The profiles of some solutions on one group of axes, sampled for a fit to ``tol``.
 
     Gradients count beside values. A space that is cut to fit a few functions does not resolve the
-    dual problem, so what it lacks in energy enters the L2 error of a Galerkin solution at first order.
+    dual problem, so what it lacks in energy enters a Galerkin solution's L2 error at first order.
 
     Attributes
     ----------
@@ -59,7 +60,9 @@ class Target:
         for derivative in self.derivatives:
             own = block
             for axis, (part, fine) in enumerate(zip(partitions, finer, strict=True)):
-                matrix = legendre.evaluate(part, torch.from_numpy(fine.rule[0]), int(axis in derivative))
+                matrix = legendre.evaluate(
+                    part, torch.from_numpy(fine.rule[0]), int(axis in derivative)
+                )
                 own = torch.tensordot(matrix, own, ([1], [axis])).movedim(0, axis)
             jets.append(own.flatten(0, -2))
         jet = torch.stack(jets)
@@ -111,7 +114,9 @@ def _oversampled(part: Partition, dim: int, tol: float) -> Partition:
     steps = 4.0 ** -np.arange(2, min(13, math.ceil(-math.log(tol, 4))))
     near = (np.array(part.corners)[:, None] + np.r_[-steps, steps]).ravel()
     least = Partition(degrees=(0,) if len(part.degrees) > 4 else (48 // len(part.degrees),))
-    return union(part, least, replace(Partition.at(near), corners=())).with_degrees(lambda p: 2 * p + 16)
+    return union(part, least, replace(Partition.at(near), corners=())).with_degrees(
+        lambda p: 2 * p + 16
+    )
 
 
 def site_profiles(

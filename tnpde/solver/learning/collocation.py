@@ -94,8 +94,8 @@ class Sampler:
         coefficients = torch.stack(list(columns.values()), -1).view(len(points), -1, len(columns))
         points = points.view(len(points), -1, self.dim)
         targets = targets.view(len(points), -1).expand(-1, len(self.sources))
-        tensors = (points, scale * coefficients, scale * targets)
-        return Rows(*(tensor.to(like) for tensor in tensors), tuple(columns), self.own)  # type: ignore[call-arg]
+        coefficients, targets = (scale * own.to(like) for own in (coefficients, targets))
+        return Rows(points.to(like), coefficients, targets, tuple(columns), self.own)
 
     def source_values(self, points: Tensor) -> Tensor:
         return self.form.pde.sign * torch.stack([source.at(points) for source in self.sources], 1)

@@ -81,8 +81,13 @@ class _Row(nn.Module):
         super().__init__()
         self.model, self.rows = model, rows
 
-    def forward(self, codes: Tensor, *row: Tensor) -> Tensor:
-        return Rows(*(part[None] for part in row), *self.rows[3:]).residuals(self.model, codes)[0]  # type: ignore[call-arg]
+    def forward(
+        self, codes: Tensor, points: Tensor, coefficients: Tensor, targets: Tensor
+    ) -> Tensor:
+        row = self.rows._replace(
+            points=points[None], coefficients=coefficients[None], targets=targets[None]
+        )
+        return row.residuals(self.model, codes)[0]
 
 
 class GaussNewtonSteps(_Descent):

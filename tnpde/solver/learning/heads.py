@@ -17,8 +17,9 @@ from tnpde.core.limits import Deadline, check_tol
 from tnpde.core.spaces.grids import Grid, gauss_rule
 from tnpde.core.spaces.networks import Perceptron
 from tnpde.core.spaces.partition import CONSTANT, Partition, integrating, union
+from tnpde.core.tensors.norms import log_norm
 from tnpde.core.tensors.operators import bilinear
-from tnpde.core.tensors.rounding import log_norm, rounded, rounded_sum
+from tnpde.core.tensors.rounding import rounded, rounded_sum
 from tnpde.core.tensors.train import Train, on_mode
 from tnpde.solver.galerkin.adaptive import Solver
 from tnpde.solver.galerkin.families import Neural
@@ -34,14 +35,18 @@ class Alternating:
     For a symmetric operator they minimise the Dirichlet energy exactly. Each step trains the
     hidden layers unless ``hidden`` is off, solves for the heads, and then sets the branch and
     its grid to those that are best for that trunk. The loss is the largest relative L2 error
-    over the sources; training aims for ``tol``.
+    over the sources. Training aims for ``tol``: by default 1e-6, and 1e-4 with groups of axes.
     """
 
-    tol: float = 1e-5
+    tol: float | None = None
     hidden: bool = True
 
     def __post_init__(self) -> None:
-        check_tol(self.tol)
+        if self.tol is not None:
+            check_tol(self.tol)
+
+    def aim(self, model: DecGreenNetTT) -> float:
+        return self.tol or (1e-6 if len(model.trunk.groups) == model.box.dim else 1e-4)
 
 
 def why_not(model: Any, pde: PDE, data: Any) -> str | None:
@@ -65,7 +70,7 @@ class HeadSteps:
         deadline: Deadline,
     ) -> None:
         self.model, self.sources, self.options, self.deadline = model, sources, options, deadline
-        self.tol, self.groups = options.tol, model.trunk.groups
+        self.tol, self.groups = options.aim(model), model.trunk.groups
         self.references, causes = zip(
             *(certificate(solver, f, self.tol, deadline) for f in sources), strict=True
         )
@@ -171,13 +176,13 @@ def _projection(
     eye = torch.diag(span[0].new_ones(rank + (lift is not None)))
     trunk = system.padded(Train.of(span)).plain()[0]
     if lift is not None:
-        cores, log = lift.plain()
+        cores, log_lift = lift.plain()
         parts = [
             Train.of([eye[None, :, :rank], *trunk]),
-            Train.of([eye[None, :, rank:], *cores], log - log_scale),
+            Train.of([eye[None, :, rank:], *cores], log_lift - log_scale),
         ]
-        (leg, first, *rest), log = rounded(Train.stack(parts).mirrored()).mirrored().plain()
-        trunk = [torch.tensordot(leg[0], first, 1) * math.exp(log), *rest]
+        (leg, first, *rest), log_sum = rounded(Train.stack(parts).mirrored()).mirrored().plain()
+        trunk = [torch.tensordot(leg[0], first, 1) * math.exp(log_sum), *rest]
     matrix, log = bilinear(system.operator, trunk)
     inverse = 0 * eye
     inverse[:rank, :rank] = torch.linalg.inv(matrix[:rank, :rank]) * (-log).exp()

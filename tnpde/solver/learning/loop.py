@@ -42,7 +42,7 @@ class History:
     validation : dict
         The validation figure, by the number of steps taken before it.
     stopped : str
-        ``"steps"``, ``"converged"``, ``"patience"``, ``"callback"``, ``"interrupted"`` or ``"nan"``.
+        "steps", "converged", "patience", "callback", "interrupted" or "nan".
     """
 
     loss: list[float] = field(default_factory=list)
@@ -63,7 +63,10 @@ class History:
 
     def __repr__(self) -> str:
         best = self.validation.get(self.best_step, math.nan)
-        return f"History({len(self)} steps, validation {best:.3g} at step {self.best_step}, stopped={self.stopped!r})"
+        return (
+            f"History({len(self)} steps, validation {best:.3g} at step {self.best_step}, "
+            f"stopped={self.stopped!r})"
+        )
 
 
 Callback = Callable[[History], Any]

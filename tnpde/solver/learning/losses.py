@@ -177,7 +177,8 @@ def _measured(pair: Any, index: int, model: Model) -> tuple[Field, Tensor, Tenso
             f"{name} must be (source, points, values) or (source, solution), not {pair!r:.60}."
         )
     source, *rest = pair
-    rest = rest[0] if isinstance(rest[0], tuple | list) and len(rest) == 1 else rest
+    if len(rest) == 1 and isinstance(rest[0], tuple | list) and len(rest[0]) == 2:
+        rest = list(rest[0])
     if len(rest) == 1:
         unit = box.to_unit(box.sample(256, seed=index), model.like)
         values = as_field(rest[0], box, f"The solution in {name}").at(unit)

@@ -12,8 +12,8 @@ from tnpde.solver.problems.terms import Part
 def check_diffusion(
     parts: Sequence[Part], box: Box, nodes: Mapping[int, np.ndarray] | None = None
 ) -> float:
-    """Refuse a diffusion that is not positive definite somewhere, and return its contrast: the
-    largest ratio between its values at two points.
+    """Refuse a diffusion that is not positive definite somewhere, and return its contrast: about
+    how far it is from a constant diagonal matrix, as a ratio.
 
     ``nodes`` are coordinates on each axis at which the coefficients are known to have detail.
     """
@@ -30,7 +30,7 @@ def check_diffusion(
         contrast = max(contrast, _contrast(own, 1, box, nodes or {}, f"{what} is"))
     if any(part.trial != part.test for part in diffusion):
         what = "The diffusion matrix is not positive definite: its lowest eigenvalue is"
-        contrast = max(contrast, _contrast(diffusion, box.dim, box, nodes or {}, what))
+        contrast *= _contrast(diffusion, box.dim, box, nodes or {}, what)
     return contrast
 
 
@@ -40,16 +40,15 @@ def _contrast(
     axes = sorted({axis for part in parts for axis in part.field.axes})
     column = {axis: k for k, axis in enumerate(axes)}
 
-    def lowest(points: np.ndarray) -> np.ndarray:
-        matrices = np.zeros((len(points), size, size))
+    def matrices(points: np.ndarray) -> np.ndarray:
+        result = np.zeros((len(points), size, size))
         for field, scale, trial, test in parts:
             values = field.sample(points[:, [column[axis] for axis in field.axes]])
-            matrices[:, trial, test] += scale * values
-        return (
-            matrices[:, 0, 0]
-            if size == 1
-            else np.linalg.eigvalsh(matrices + matrices.swapaxes(1, 2))[:, 0] / 2
-        )
+            result[:, trial, test] += scale * values
+        return (result + result.swapaxes(1, 2)) / 2
+
+    def lowest(points: np.ndarray) -> np.ndarray:
+        return np.linalg.eigvalsh(matrices(points))[:, 0]
 
     rng = np.random.default_rng(0)
     count = int(np.clip(1e6 // (size**2 + len(axes)), 2, 1000)) if axes else 1
@@ -66,4 +65,9 @@ def _contrast(
             f"{what} {values.min():.6g}{' at ' + where if where else ''}, but must be positive "
             f"on the whole closed box."
         )
-    return float(values.max() / values.min())
+    if size == 1:
+        return float(values.max() / values.min())
+    whole = matrices(points)
+    scales = np.diagonal(whole, axis1=1, axis2=2) ** -0.5
+    spectrum = np.linalg.eigvalsh(whole * scales[:, None] * scales[:, :, None])
+    return float(spectrum.max() / spectrum.min())

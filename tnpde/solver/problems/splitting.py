@@ -73,7 +73,8 @@ def split(form: WeakForm) -> list[AxisForm]:
             ]
             rest = Separated.constant(max(0.0, 1 - sum(shares.values())))
             scale, unit = weighed(add([*parts, replace(rest, axes=(axis,))]))
-            own_form.weight = unit and WeakTerm(scale, unit, (Factor(axis),)).moved(0)
+            if unit is not None:
+                own_form.weight = WeakTerm(scale, unit, (Factor(axis),)).moved(0)
 
     twins: dict[Hashable, AxisForm] = {}
     return [

@@ -95,7 +95,12 @@ class WeakForm:
 
     def _terms(self, request: Request) -> Iterator[WeakTerm]:
         lengths = self.box.lengths
-        for field, scale, trial, test in self.pde.parts:
+        parts = [
+            part._replace(field=field)
+            for part in self.pde.parts
+            for field in (part.field.addends() if part.trial is None else [part.field])
+        ]
+        for field, scale, trial, test in parts:
             if field.key not in self._split:
                 self._split[field.key] = self._weighed(field.separated(request), field.name)
             weight, coefficient = self._split[field.key]
