@@ -67,6 +67,12 @@ def test_the_rank_limit(coupled):
     assert best.error_estimate > 1e-6
 
 
+def test_the_memory_limit(monkeypatch):
+    box, x = cube(5)
+    monkeypatch.setattr("tnpde.solver.galerkin.alternating.MAX_BYTES", 2**20)
+    refusal("reached the memory limit at rank", tn.PDE(box, **coupled_operator(x)), 1, 1e-8)
+
+
 def test_the_time_limit():
     box, x = cube(10)
     refusal("time_limit", tn.PDE(box, **coupled_operator(x)), 1, 1e-12, time_limit=0.5)

@@ -11,8 +11,9 @@ import sympy as sp
 from tnpde.core.functions import expressions
 from tnpde.core.functions.separated import Separated
 from tnpde.core.spaces.box import Box
-from tnpde.core.spaces.partition import Partition, gauss
-from tnpde.core.spaces.resolve import EXACT, Resolved, probes_around, resolve
+from tnpde.core.spaces.partition import Partition
+from tnpde.core.spaces.resolve import Resolved, probes_around, resolve
+from tnpde.core.tensors.train import Train, normalized
 
 # sample(expr, axes, unit points) gives checked values; check=False lets NaN and infinity pass.
 Sample = Callable[..., np.ndarray]
@@ -41,7 +42,7 @@ class Atoms:
             for start in range(0, len(exprs), _TOGETHER):
                 batch = exprs[start : start + _TOGETHER]
                 for expr, atom in zip(batch, self._smooth(batch, axes[batch[0]]), strict=True):
-                    self._known[keys[expr]] = Separated.of(0, atom)
+                    self._known[keys[expr]] = atom
         return {expr: replace(self._known[keys[expr]], axes=(axes[expr],)) for expr in axes}
 
     def resolve(self, exprs: Sequence[sp.Basic], axis: int) -> Resolved:
@@ -64,16 +65,22 @@ class Atoms:
         x = self.box.from_unit(t[:, None], (axis,))[:, 0]
         return defaultdict(lambda: x)
 
-    def _smooth(self, exprs: Sequence[sp.Basic], axis: int) -> list[Resolved]:
-        sizes = abs(self._values(exprs, axis, gauss(64)[0])).max(0)
-        sizes[sizes == 0] = 1
-        joint = resolve(lambda t: self._values(exprs, axis, t) / sizes, EXACT)
+    def _smooth(self, exprs: Sequence[sp.Basic], axis: int) -> list[Separated]:
+        sizes = np.zeros(len(exprs))
+
+        def scaled(t: np.ndarray) -> np.ndarray:
+            values = self._values(exprs, axis, t)
+            if not sizes.any():  # the first samples give each column its unit
+                sizes[:] = np.where(values.any(0), abs(values).max(0), 1)
+            return values / sizes
+
+        joint = resolve(scaled)
         if joint.error > 1e-12 and len(exprs) > 1:  # one bad column must not spoil the others
-            return [self.resolve([expr], axis) for expr in exprs]
-        columns, logs = joint.coefficients.split(1, dim=1), joint.log_scale + np.log(sizes)
-        return [
-            joint._replace(coefficients=c, log_scale=s) for c, s in zip(columns, logs, strict=True)
-        ]
+            return [Separated.of(0, self.resolve([expr], axis)) for expr in exprs]
+        cores, logs = normalized(joint.coefficients.T[:, None, None, :, None].contiguous())
+        logs = logs + logs.new_tensor(joint.log_scale + np.log(sizes))
+        trains = (Train((core,), log) for core, log in zip(cores, logs.split(1), strict=True))
+        return [Separated((0,), (joint.partition,), train, joint.error) for train in trains]
 
     def _values(self, exprs: Sequence[sp.Basic], axis: int, t: np.ndarray) -> np.ndarray:
         columns, values = self._columns(axis, t), np.empty((len(t), len(exprs)))

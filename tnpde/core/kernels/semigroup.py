@@ -58,7 +58,7 @@ class Times:
 
     def error(self, lowest: float, highest: float) -> float:
         """The largest absolute error in ``1/λ`` over a range."""
-        rates = np.geomspace(lowest, max(highest, lowest), 12 * len(self.values))
+        rates = np.geomspace(lowest, max(highest, lowest), 8 * len(self.values))
         return float(
             abs(np.exp(self.log_weights - np.outer(rates, self.values)).sum(1) - 1 / rates).max()
         )
@@ -118,11 +118,12 @@ def _squared(pencil: Pencil, times: Times) -> Iterator[tuple[int, Tensor, float]
             power, log = torch.addmm(power, power, power, beta=2 * offset), 2 * log
 
 
-def flowed(pencil: Pencil, times: Times, core: Tensor, symmetric: bool) -> Flow:
-    """The flow of a train's core: a unit core for each time and term, and their log norms."""
-    cores, logs = flow(pencil, times, core, symmetric)
-    cores, norms = normalized(cores, keep=2)
-    return cores.flatten(0, 1), (norms + logs[:, None]).flatten()
+def flowed(pencil: Pencil, times: Times, cores: Tensor, symmetric: bool) -> Flow:
+    """The flows of several cores ``(B, K, r, n, s)``: for each, a unit core for every time and
+    term, and their log norms."""
+    cores, logs = flow(pencil, times, cores, symmetric)
+    cores, norms = normalized(cores.transpose(0, 1), keep=3)
+    return cores.flatten(1, 2), (norms + logs[:, None]).flatten(1)
 
 
 def integrated(flows: Sequence[Flow], times: Times, load: Train) -> Train:

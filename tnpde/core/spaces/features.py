@@ -65,6 +65,12 @@ class Features(ABC):
             block = torch.tensordot(legendre.analysis(part), block, ([1], [axis])).movedim(0, axis)
         return block
 
+    @cached_property
+    def orthonormal(self) -> tuple[Tensor, Tensor]:
+        """The QR factors of ``coefficients``."""
+        q, r = torch.linalg.qr(self.coefficients.flatten(0, -2))
+        return q, r
+
 
 class Legendre(Features):
     """Orthonormal piecewise polynomials, which may jump at the breaks."""

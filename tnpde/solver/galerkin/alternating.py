@@ -11,6 +11,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -105,7 +106,7 @@ class _Sweeper:
         self.mirrored = False
         self.capped: int | None = None  # a bond that the last sweep would have made wider
         self.discarded = 0.0  # the squared relative norm of what it truncated
-        cores, self.log_scale = rounded(guess).plain()
+        cores, self.log_scale = guess.plain()
         identity: Operator = [IDENTITY] * len(cores)
         given = [(1.0, identity, train) for train in equations.volume]
         given += [] if equations.lift is None else [(-1.0, equations.operator, equations.lift)]
@@ -150,7 +151,9 @@ class _Sweeper:
         noise = core.new_tensor(smooth / np.arange(1, n + 1)[:, None] ** 2).flatten(0, 1)
         return torch.linalg.qr(torch.cat([vectors, noise], 1)).Q.unflatten(0, (rows, n))
 
-    def _solve(self, k: int, loads: list[Tensor], tol: float) -> tuple[Tensor, float]:
+    def _solve(
+        self, k: int, loads: list[Tensor], tol: float, deadline: Deadline
+    ) -> tuple[Tensor, float]:
         """The core that solves its Galerkin equations, and how far the old one was from it."""
         frame, core = self.solution, self.x.cores[k]
         system = LocalSystem(frame.edges[k][-1], self.x.operator[k], frame.edges[k + 1][-1])
@@ -160,7 +163,7 @@ class _Sweeper:
         else:
             reduction = max(1e-2 / self.equations.contrast, 1e-9)
             floor = max(tol * reduction, 1e-16) * float(core.norm())
-            update, left = system.solve(residual, inverse, reduction, floor)
+            update, left = system.solve(residual, inverse, reduction, floor, deadline)
         core = core + update
         return core, (float(update.norm()) + left) / (float(core.norm()) or 1.0)
 
@@ -191,7 +194,9 @@ class _Sweeper:
         for k in range(sites):
             loads = self._pushed(self.solution, k, given)
             core, change = (
-                (self.x.cores[k], math.inf) if deadline.passed else self._solve(k, loads, tol)
+                (self.x.cores[k], math.inf)
+                if deadline.passed
+                else self._solve(k, loads, tol, deadline)
             )
             changes.append(change)
             self.x.cores[k] = core
@@ -227,6 +232,16 @@ class _Sweeper:
         )
 
 
+def _affordable_ranks(equations: Equations) -> list[int]:
+    """The ranks within the memory limit. A step holds about a dozen copies of a core for each
+    index of the operator's bond, with ranks half as wide again."""
+    sizes = [len(pencil.values) for pencil in equations.pencils]
+    width = max(core.right for core in equations.operator)
+    entries = MAX_BYTES / 8 / max(4 * width, 2 * len(sizes))
+    inner = [math.inf, *(math.sqrt(entries / n) / 1.5 for n in sizes[1:-1]), math.inf]
+    return [max(8, int(min(a, b, 10**6))) for a, b in pairwise(inner)][: len(sizes) - 1]
+
+
 def solve(
     equations: Equations,
     guess: Train,
@@ -239,7 +254,9 @@ def solve(
 
     The guess must not be zero. ``max_ranks`` has one entry for each inner bond.
     """
-    sweeper = _Sweeper(equations, guess, max_ranks, seed)
+    affordable = _affordable_ranks(equations)
+    limits = list(map(min, max_ranks, affordable))
+    sweeper = _Sweeper(equations, rounded(guess, max_ranks=limits), limits, seed)
     best, train, changes, obstacle = math.inf, guess, [math.inf] * 6, None
     for _ in range(_MAX_SWEEPS):
         # While the changes are large, the ranks need not serve the final accuracy.
@@ -260,10 +277,14 @@ def solve(
             return Outcome(train, best, None)
         stalled = min(changes[-3:]) > 0.7 * min(changes[:-3])
         if sweeper.capped is not None and (stalled or change > changes[-2] / 2):
-            cap = max_ranks[sweeper.capped - 1]
-            obstacle = f"bond {sweeper.capped} reached max_rank={cap}. Raise max_rank or loosen tol"
-        elif 8 * sum(core.numel() for core in train.cores) > MAX_BYTES / 2:
-            obstacle = f"ranks of {max(train.ranks)} reached the memory limit. Loosen tol"
+            bond = sweeper.capped
+            obstacle = (
+                f"bond {bond} reached max_rank={max_ranks[bond - 1]}. Raise max_rank or loosen tol"
+            )
+            if affordable[bond - 1] < max_ranks[bond - 1]:
+                obstacle = (
+                    f"bond {bond} reached the memory limit at rank {limits[bond - 1]}. Loosen tol"
+                )
         elif min(changes[-6:]) > 0.7 * min(changes[:-6]):
             break
         if obstacle:

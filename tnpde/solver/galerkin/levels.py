@@ -19,7 +19,7 @@ from tnpde.core.spaces.features import Combination
 from tnpde.core.tensors.difference import perturbation
 from tnpde.core.tensors.norms import distance, log_norm, term_norms
 from tnpde.core.tensors.pencils import Pencil
-from tnpde.core.tensors.plans import shared
+from tnpde.core.tensors.plans import shared, together
 from tnpde.core.tensors.rounding import rounded
 from tnpde.core.tensors.train import Train, on_mode
 from tnpde.solver.galerkin.general import STRONG_ADVECTION, first_guess, solve_system
@@ -132,10 +132,10 @@ class Levels:
         return None
 
     def _flowed(self, right: Train, times: Times) -> tuple[Train, list[Flow]]:
-        def flow(axis: _Axis, core: Tensor) -> Flow:
-            return semigroup.flowed(axis.fine, times, core, self.form.symmetric)
+        def flow(axis: _Axis, cores: Tensor) -> Flow:
+            return semigroup.flowed(axis.fine, times, cores, self.form.symmetric)
 
-        flows = shared(flow, self._axes, right.cores)
+        flows = together(flow, self._axes, right.cores)
         return semigroup.integrated(flows, times, right), flows
 
     def _summed(self, right: Train, times: Times, tol: float) -> Comparison | None:
@@ -145,20 +145,17 @@ class Levels:
             return None
         whole, flows = self._flowed(right, times)
         keep, log_dropped = _significant(whole, tol)
-        fine = whole.selected(keep)
+        fine = whole if len(keep) == whole.terms else whole.selected(keep)
 
-        def step(axis: _Axis, core: Tensor, flow: Flow, kept: Tensor) -> Tensor:
-            restricted = on_mode(axis.embedding.T, core)
-            cores, logs = semigroup.flow(axis.coarse, times, restricted, self.form.symmetric)
-            ratio = (
-                (logs[:, None] - flow[1].view(len(logs), -1)).flatten()[keep].clamp(-100, 100).exp()
-            )
-            return (
-                on_mode(axis.embedding, cores.flatten(0, 1)[keep] * ratio[:, None, None, None])
-                - kept
-            )
+        def coarse(axis: _Axis, cores: Tensor, scales: Tensor) -> tuple[Tensor]:
+            """The coarse terms, in the fine space and at the scales of the fine ones."""
+            restricted = on_mode(axis.embedding.T, cores)
+            cores, logs = semigroup.flowed(axis.coarse, times, restricted, self.form.symmetric)
+            ratios = (logs - scales)[:, keep].clamp(-100, 100).exp()
+            return (on_mode(axis.embedding, cores[:, keep] * ratios[:, :, None, None, None]),)
 
-        size, change = perturbation(fine, shared(step, self._axes, right.cores, flows, fine.cores))
+        others = together(coarse, self._axes, right.cores, [scales for _, scales in flows])
+        size, change = perturbation(fine, shared(lambda a, b: a[0] - b, others, fine.cores))
         if size < float(fine.log_weights.max()) - 4:
             size = log_norm(fine)
         gap, dropped = (math.exp(min(50.0, log - size)) for log in (change, log_dropped))

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tnpde.core.limits import Deadline
 from tnpde.core.tensors.operators import SparseCore
 from tnpde.core.tensors.plans import contract
 
@@ -33,6 +34,7 @@ class LocalSystem:
         precondition: Callable[[Tensor], Tensor],
         reduction: float,
         floor: float,
+        deadline: Deadline,
     ) -> tuple[Tensor, float]:
         """The correction for a residual, and an estimate of the error that it leaves.
 
@@ -43,7 +45,12 @@ class LocalSystem:
             # A factorisation costs as much as this many steps, roughly.
             steps = 300 if size > _DIRECT_IF_NEEDED else int(np.clip(size**2 / 2e4, 10, 300))
             update, left = gmres(
-                lambda x: precondition(self(x)), precondition(residual), reduction, floor, steps
+                lambda x: precondition(self(x)),
+                precondition(residual),
+                reduction,
+                floor,
+                steps,
+                deadline,
             )
             if not left or size > _DIRECT_IF_NEEDED:
                 return update, left
@@ -60,7 +67,12 @@ class LocalSystem:
 
 
 def gmres(
-    apply: Callable[[Tensor], Tensor], right: Tensor, reduction: float, floor: float, steps: int
+    apply: Callable[[Tensor], Tensor],
+    right: Tensor,
+    reduction: float,
+    floor: float,
+    steps: int,
+    deadline: Deadline,
 ) -> tuple[Tensor, float]:
     """Solve ``apply(x) = right``. Returns x, and zero or else an estimate of its error."""
     first = float(right.norm())
@@ -82,7 +94,7 @@ def gmres(
         height = max(hessenberg[k + 1, k], 1e-100)
         null = np.append(null, -(null @ hessenberg[: k + 1, k]) / height)
         left = first / np.linalg.norm(null)
-        if not left > target:
+        if not left > target or deadline.passed:
             break
         basis[k + 1] = vector / height
     q, r = torch.linalg.qr(right.new_tensor(hessenberg[: k + 2, : k + 1]))

@@ -20,6 +20,7 @@ from tnpde.core.limits import AccuracyError, Deadline
 from tnpde.core.spaces.basis import Basis, Constraints, stand_in
 from tnpde.core.spaces.box import Groups
 from tnpde.core.spaces.features import Combination, Features
+from tnpde.core.tensors.norms import distance, log_norm
 from tnpde.core.tensors.plans import shared
 from tnpde.core.tensors.rounding import rounded
 from tnpde.core.tensors.train import Train
@@ -50,8 +51,21 @@ def unsuitable(pde: PDE, groups: Groups) -> str | None:
 
 def certified_error(function: Function, reference: Function, tol: float) -> float:
     """A bound of a function's error against the true solution, sharp where it is near ``tol``."""
-    exact = reference.separated if tol > 1e-5 else reference.compact
-    return relative_error(function.separated, exact, tol / 10) + 1.01 * reference.error_estimate
+    if tol < 3e-5 or len(function.groups) < function.box.dim or reference.separated.is_zero:
+        exact = reference.separated if tol > 1e-5 else reference.compact
+        return relative_error(function.separated, exact, tol / 10) + 1.01 * reference.error_estimate
+    # A few features span far less than their polynomials do. Compare within that span, and add
+    # what the reference has outside it; the difference of squares is good to about 1e-6.
+    like, exact = function.train.log_weights, reference.separated
+    spans, factors = zip(*(own.orthonormal for own in function.features), strict=True)
+    within = exact.projected([own.partitions[0] for own in function.features]).train
+    within = within.mapped(shared(lambda q: q.T.to(like), spans))
+    inside = distance(
+        function.train.mapped(shared(lambda r: r.to(like), factors)), within, tol / 10
+    )
+    share = math.exp(2 * (log_norm(within) - exact.log_norm))
+    outside = abs(1 - share) + 1e-15 * (1e3 + abs(exact.log_norm))
+    return math.sqrt(min(inside, 1e100) ** 2 * share + outside) + 1.01 * reference.error_estimate
 
 
 def certificate(
