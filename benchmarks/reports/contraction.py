@@ -44,6 +44,8 @@ def main():
     for k, name in enumerate(NAMES):
         panels[0, k].axhline(BUDGET / 1e6, color="C1", linestyle=":", label="the full one's budget")
         panels[1, k].set_xlabel(name)
+        for panel in panels[:, k]:
+            panel.set_xscale("log", base=10 if k == 0 else 2)
     panels[0, 0].set_ylabel("peak tensor memory (MB)")
     panels[1, 0].set_ylabel("time (ms)")
     figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=5)

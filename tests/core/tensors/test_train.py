@@ -6,6 +6,7 @@ import torch
 from hypothesis import given
 from numpy.testing import assert_allclose
 
+from benchmarks.suites.memory import peak_bytes
 from tests.support.trains import entries, modes, random_train, seeds
 from tnpde.core.tensors.difference import perturbation
 from tnpde.core.tensors.plans import contract, plan, shared
@@ -37,6 +38,14 @@ def test_a_small_perturbation_is_measured_without_cancellation(modes, seed):
     size, change = perturbation(a, [1e-20 * step for step in steps])
     assert math.exp(size) == pytest.approx(np.linalg.norm(entries(a)))
     assert math.exp(change) * 1e20 == pytest.approx(np.linalg.norm(slope))
+
+
+@pytest.mark.parametrize("terms, rank", [(2, 30), (12, 2)])
+def test_inner_products_of_sums_take_little_memory(terms, rank):
+    a, b = (random_train([3] * 4, seed, terms, rank) for seed in (0, 1))
+    mantissa, log = inner(a, b)
+    assert float(mantissa * log.exp()) == pytest.approx((entries(a) * entries(b)).sum())
+    assert peak_bytes(lambda: inner(a, b)) < 2**20
 
 
 def test_a_long_product_keeps_its_scale():

@@ -160,7 +160,8 @@ def inner(a: Train, b: Train) -> tuple[Tensor, Tensor]:
     for site, (x, y) in enumerate(zip(a.cores, b.cores, strict=True)):
         if x.shape[1] == x.shape[3] == y.shape[1] == y.shape[3] == 1:
             gram = gram * (x.flatten(1) @ y.flatten(1).T)[:, :, None, None]
-        elif a.terms > 1 and b.terms > 1:  # one large product beats many small ones
+        elif min(a.terms, b.terms) > max(x.shape[1], x.shape[3], y.shape[1], y.shape[3]) ** 2:
+            # With many terms of low rank, one large product beats many small ones.
             pairs = torch.tensordot(x, y, ([2], [2]))  # (K, r, s, L, r', s')
             gram = (
                 (pairs * gram.transpose(1, 2)[:, :, None, :, :, None]).sum((1, 4)).transpose(1, 2)
