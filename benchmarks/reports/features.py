@@ -1,10 +1,9 @@
 """The same solves in each kind of features."""
 
-import torch
-
 import tnpde as tn
 from benchmarks.reports.table import header, row, timed
 from tests.support.catalogue import CATALOGUE, measured_error
+from tests.support.features import Chebyshev
 
 NAMES = [
     "Helmholtz, d=3",
@@ -13,14 +12,6 @@ NAMES = [
     "wave front, d=2",
     "thin layers, d=1",
 ]
-
-
-class Chebyshev(tn.Features):
-    def __init__(self, size):
-        self.size = size
-
-    def values(self, x):
-        return torch.cos(torch.arange(self.size) * torch.acos(2 * x - 1))
 
 
 KINDS = {

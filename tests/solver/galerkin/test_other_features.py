@@ -1,8 +1,8 @@
 import pytest
-import torch
 
 import tnpde as tn
 from tests.support.catalogue import CATALOGUE, cube, thin_layers
+from tests.support.features import Chebyshev
 from tests.support.references import true_error
 from tnpde.core.spaces.networks import Perceptron
 
@@ -13,14 +13,6 @@ NAMES = [
     "pure Neumann, d=1",
     "periodic channel, d=2",
 ]
-
-
-class Chebyshev(tn.Features):
-    def __init__(self, size):
-        self.size = size
-
-    def values(self, x):
-        return torch.cos(torch.arange(self.size) * torch.acos(2 * x - 1))
 
 
 @pytest.mark.parametrize("name", [*NAMES, "coupled coefficients, d=10"])

@@ -43,10 +43,10 @@ def kernel(hierarchy: Hierarchy, x: np.ndarray, y: np.ndarray, tol: float) -> Te
         on_fixed |= (x[:, axis] == side) | (y[:, axis] == side)
     values, errors = np.zeros(len(x)), np.where(on_fixed, 0.0, np.inf)
     for effort in range(3):
-        todo = np.flatnonzero(errors > tol)
-        widths = np.sqrt(pairs.earliest(todo, effort) * pairs.diffusions[:, 0].min())
-        far = todo[widths >= _UNIFORM / 2]
-        batches = [*np.array_split(far, len(far) // 256 + 1), *todo[widths < _UNIFORM / 2, None]]
+        pending = np.flatnonzero(errors > tol)
+        widths = np.sqrt(pairs.earliest(pending, effort) * pairs.diffusions[:, 0].min())
+        far = pending[widths >= _UNIFORM / 2]
+        batches = [*np.array_split(far, len(far) // 256 + 1), *pending[widths < _UNIFORM / 2, None]]
         for batch in filter(len, batches):
             rough, fine = (pairs.summed(batch, effort + k) for k in (0, 1))
             change = rough.mantissa * (rough.log - fine.log).exp() / fine.mantissa - 1
