@@ -30,7 +30,7 @@ def main():
         (SeparableContraction(), "separable", "C0"),
         (FullContraction(), "full", "C1"),
     ):
-        results = {case: measured(suite, case) for case in suite.params[0]}
+        results = {case: measured(suite, case) for case in suite.cases}
         for k, base in enumerate(suite.base):
             cases = [c for c in results if (*c[:k], base, *c[k + 1 :]) == suite.base]
             for row in (0, 1):

@@ -23,7 +23,7 @@ def around(base, *changes):
 
 class _Contraction:
     param_names: ClassVar = ["(d, p, r)"]
-    rounds, number, repeat, timeout = 1, 1, (3, 7, 2.0), 120
+    rounds, number, repeat, warmup_time, timeout = 1, 1, 2, 0, 120
 
     def setup(self, case):
         dim, points, rank = case
@@ -52,7 +52,8 @@ class _Contraction:
 
 class SeparableContraction(_Contraction):
     base = (10, 64, 16)
-    params: ClassVar = [around(base, (100, 1000), (16, 256, 1024), (4, 32, 64))]
+    cases = around(base, (100, 1000), (16, 256, 1024), (4, 32, 64))
+    params: ClassVar = [cases]
 
     def build(self, box, grid):
         source = as_field(sp.Mul(*(1 + x for x in box.x)), box, "g")
@@ -61,7 +62,8 @@ class SeparableContraction(_Contraction):
 
 class FullContraction(_Contraction):
     base = (4, 16, 8)
-    params: ClassVar = [around(base, (3, 5, 6), (8, 32, 48), (2, 32))]
+    cases = around(base, (3, 5, 6), (8, 32, 48), (2, 32))
+    params: ClassVar = [[(d, p, r) for d, p, r in cases if p**d <= 2**20]]  # the plot has all
 
     def build(self, box, grid):
         return Full(as_field(lambda p: (2 + p.sum(1)).log(), box, "g"), grid, BUDGET)

@@ -8,7 +8,7 @@ import tnpde as tn
 class Sines:
     param_names: ClassVar = ["d", "verb"]
     params: ClassVar = [[2, 10, 100], ["solve", "learn"]]
-    rounds, number, repeat, timeout = 1, 1, (2, 5, 2.0), 120
+    rounds, number, repeat, warmup_time, timeout = 1, 1, 2, 0, 120
 
     def setup(self, dim, verb):
         self.problem = tn.problems.sines(dim)
