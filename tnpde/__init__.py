@@ -1,5 +1,6 @@
 """High-dimensional PDEs, solved with tensor networks to a stated tolerance."""
 
+from tnpde import natural
 from tnpde.core.functions.function import Function
 from tnpde.core.kernels.dense import PINN, DecGreenNetNL, MODNet
 from tnpde.core.kernels.low_rank import DecGreenNet, DecGreenNetTT
@@ -7,8 +8,12 @@ from tnpde.core.limits import AccuracyError
 from tnpde.core.spaces.box import Box
 from tnpde.core.spaces.features import Features
 from tnpde.core.spaces.grids import Grid
+from tnpde.core.spaces.mesh import Mesh
+from tnpde.core.spaces.parameters import Parameters
+from tnpde.solver.api.fitting import fit
 from tnpde.solver.api.green import Green
 from tnpde.solver.api.methods import Galerkin, Method
+from tnpde.solver.api.sampling import NaturalGradient
 from tnpde.solver.api.training import Training, train
 from tnpde.solver.api.verbs import green, learn, solve
 from tnpde.solver.galerkin.families import Neural
@@ -42,16 +47,21 @@ __all__ = [
     "Grid",
     "History",
     "MODNet",
+    "Mesh",
     "Method",
+    "NaturalGradient",
     "Neumann",
     "Neural",
+    "Parameters",
     "Periodic",
     "Residual",
     "Robin",
     "Term",
     "Training",
+    "fit",
     "green",
     "learn",
+    "natural",
     "problems",
     "solve",
     "train",

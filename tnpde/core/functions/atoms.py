@@ -31,10 +31,10 @@ class Atoms:
 
     def separate(self, axes: Mapping[sp.Basic, int]) -> dict[sp.Basic, Separated]:
         """The expressions, each given with its axis."""
-        keys = {expr: (_shape(expr), self.box.intervals[axis]) for expr, axis in axes.items()}
+        keys = {expr: (_shape(expr), self.box.axes[axis][1:3]) for expr, axis in axes.items()}
         smooth: dict[Hashable, list[sp.Basic]] = defaultdict(list)
         for key, expr in {key: e for e, key in keys.items() if key not in self._known}.items():
-            if len(self._landmarks(expr, axes[expr])[0]):
+            if self.box.laws[axes[expr]] or len(self._landmarks(expr, axes[expr])[0]):
                 self._known[key] = self._sharp(expr, axes[expr])
             else:
                 smooth[key[1]].append(expr)
@@ -49,7 +49,8 @@ class Atoms:
         """Expressions with the sharp features of the first, on one partition."""
         centres, corners = self._landmarks(exprs[0], axis)
         values = partial(self._values, exprs, axis)
-        return resolve(values, start=Partition.at(corners), probes=probes_around(centres))
+        start = Partition.at(corners, law=self.box.laws[axis])
+        return resolve(values, start=start, probes=probes_around(centres))
 
     def _sharp(self, expr: sp.Basic, axis: int) -> Separated:
         """A steep factor may leave float64's range, though its product does not."""

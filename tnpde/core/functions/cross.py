@@ -12,11 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tnpde.core.functions.search import Objective, scatter, summits
+from tnpde.core.functions.search import Objective, bulk, scatter, summits
 from tnpde.core.functions.separated import Separated
 from tnpde.core.functions.validation import validate
 from tnpde.core.limits import AccuracyError, Deadline
 from tnpde.core.spaces import legendre
+from tnpde.core.spaces.laws import Laws, quantiles, shares
 from tnpde.core.spaces.partition import Partition
 from tnpde.core.spaces.resolve import EXACT, probes_around, resolve
 from tnpde.core.tensors.rounding import left_singular, rank_within
@@ -42,9 +43,14 @@ class Request:
 
 
 def cross(
-    function: Objective, axes: tuple[int, ...], request: Request, hints: np.ndarray | None = None
+    function: Objective,
+    axes: tuple[int, ...],
+    laws: Laws,
+    request: Request,
+    hints: np.ndarray | None = None,
 ) -> Separated:
-    """Approximate a function of points ``(N, len(axes))`` in the unit box.
+    """Approximate a function of points ``(N, len(axes))`` in the unit box, in the norm that
+    their laws weigh.
 
     ``hints`` are all the points at which it may hide a narrow feature. Without them, it is
     searched with many more samples. The result carries its measured error, which exceeds the
@@ -54,12 +60,17 @@ def cross(
     count = int(np.clip(2e5 // dim, 1000, 30_000)) if hints is None else 1000
     if dim == 1:
         probes = np.r_[rng.random(count), probes_around(np.array([0.0, 1.0]))]
+        start = Partition(law=laws[0])
         return Separated.of(
-            axes[0], resolve(lambda t: function(t[:, None])[:, None], probes=probes)
+            axes[0], resolve(lambda t: function(t[:, None])[:, None], EXACT, start, probes)
         )
     peaks = np.empty((0, dim)) if hints is None else hints
-    samples = np.r_[scatter(rng, count, dim), peaks]
-    peaks = np.r_[peaks, summits(lambda x: abs(function(x)), samples, 1 + (dim < 100), inset=1e-9)]
+    samples = np.r_[quantiles(laws, scatter(rng, count, dim)), peaks]
+    likely = partial(bulk, laws)
+    tops = summits(
+        lambda x: abs(function(likely(x))), shares(laws, samples), 1 + (dim < 100), inset=1e-9
+    )
+    peaks = np.r_[peaks, likely(tops)]
     if abs(function(peaks)).max() <= request.floor:
         return Separated.constant(0.0)
 
@@ -74,14 +85,16 @@ def cross(
     for sweep in range(60):
         way = -1 if sweep % 2 else 1  # each sweep runs forward, through the mirrored function
         try:
-            swept = _sweep(partial(timed, way=way), pivots, extra[:, ::way], inner_tol / dim**0.5)
+            swept = _sweep(
+                partial(timed, way=way), laws[::way], pivots, extra[:, ::way], inner_tol / dim**0.5
+            )
         except _OutOfTime:
             break
         partitions, cores, log_scale, pivots = swept
         cores = cores if way == 1 else [core.transpose(0, 2) for core in cores[::-1]]
         guess = Separated(axes, tuple(partitions[::way]), Train.of(cores, log_scale))
         guess = guess.rounded(inner_tol)
-        error, worst = validate(function, guess, peaks, count, rng)
+        error, worst = validate(function, guess, laws, peaks, count, rng)
         stalls = 0 if best is None or error < 0.7 * best.error else stalls + 1
         if best is None or error < best.error:
             best = replace(guess, error=error)
@@ -104,7 +117,7 @@ def cross(
 
 
 def _sweep(
-    function: Objective, rights: list[np.ndarray], extra: np.ndarray, tol: float
+    function: Objective, laws: Laws, rights: list[np.ndarray], extra: np.ndarray, tol: float
 ) -> tuple[list[Partition], list[Tensor], float, list[np.ndarray]]:
     """Interpolate from left to right, through the old pivots and the ``extra`` points.
 
@@ -119,6 +132,7 @@ def _sweep(
         fibres = resolve(
             lambda t, a=left, b=right: _fibres(function, a, t, b),  # type: ignore[misc]
             max(tol, EXACT),
+            Partition(law=laws[site]),
             probes=extra[:8, site],
         )
         part = fibres.partition

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 import numbers
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import sympy as sp
 import torch
+from sympy.core.relational import Relational
 from torch import Tensor
 
 from tnpde.core.functions import expressions
@@ -20,7 +21,9 @@ from tnpde.core.functions.function import Function
 from tnpde.core.functions.separated import Separated
 from tnpde.core.functions.separation import Separator
 from tnpde.core.limits import AccuracyError
-from tnpde.core.spaces.box import Box
+from tnpde.core.spaces.box import TIME, Box
+
+Values = Mapping[sp.Symbol, float]
 
 
 class Field(ABC):
@@ -38,11 +41,34 @@ class Field(ABC):
         is not finite is an error."""
 
     @abstractmethod
-    def on_face(self, axis: int, side: int) -> Field:
-        """The field with ``x[axis]`` held at its low (0) or high (1) end."""
+    def held(self, unit: Mapping[int, float]) -> Field:
+        """The field with some axes held at these coordinates of the unit box."""
+
+    @abstractmethod
+    def bound(self, box: Box, values: Values) -> Field:
+        """The field on a box that may have an axis of time too, with numbers for some symbols."""
 
     @abstractmethod
     def _separate(self, request: Request) -> Separated: ...
+
+    @property
+    def stray(self) -> set[sp.Symbol]:
+        """The symbols that are no axes, and that a verb must bind."""
+        return set()
+
+    def rate(self, symbol: sp.Symbol) -> Field:
+        """The derivative with respect to a stray symbol."""
+        return Expression(sp.Integer(0), self.box, self.name)
+
+    def check_symbols(self) -> None:
+        if TIME in self.stray:
+            raise ValueError(f"{self.name} depends on tn.t, which only tn.evolve knows.")
+        if self.stray:
+            raise ValueError(
+                f"{self.name} has the stray symbol {', '.join(sorted(map(str, self.stray))[:5])}, "
+                f"which is not an axis of {self.box}. Take symbols from box.x, where an equal "
+                f"name is not enough, or bind it with values=."
+            )
 
     @property
     def is_zero(self) -> bool:
@@ -53,6 +79,10 @@ class Field(ABC):
     def is_separable(self) -> bool:
         """Whether the separated form follows without cross approximation."""
         return False
+
+    def hints(self) -> np.ndarray:
+        """Points ``(N, len(axes))`` at which the field is known to have a narrow feature."""
+        return np.empty((0, len(self.axes)))
 
     def addends(self) -> list[Field]:
         """Fields of one axis each that sum to this one, if it shows any; or else itself."""
@@ -76,8 +106,7 @@ class Field(ABC):
     def _checked(self, values: np.ndarray, axes: tuple[int, ...], points: np.ndarray) -> np.ndarray:
         if not np.isfinite(values).all():
             row = int(np.argmin(np.isfinite(values)))
-            where = ", ".join(f"x{a}={x:.6g}" for a, x in zip(axes[:6], points[row], strict=False))
-            place = f" at {where}{', ...' if len(axes) > 6 else ''}" if axes else ""
+            place = f" at {self.box.describe(axes, points[row])}" if axes else ""
             what = "NaN" if np.isnan(values[row]) else values[row]
             raise ValueError(f"{self.name} is {what}{place}; it must be real and finite.")
         return values
@@ -89,7 +118,7 @@ class Expression(Field):
     def __init__(self, expr: sp.Expr, box: Box, name: str) -> None:
         self.expr, self.box, self.name, self.key = expr, box, name, expr
         symbols = expr.free_symbols
-        self.stray = sorted(str(symbol) for symbol in symbols if symbol not in box.axis_of)
+        self._stray = {symbol for symbol in symbols if symbol not in box.axis_of}
         self.axes = tuple(sorted(box.axis_of[s] for s in symbols if s in box.axis_of))
         if not symbols and not (expr.is_extended_real and expr.is_finite):
             self.sample(np.empty((1, 0)))
@@ -120,16 +149,34 @@ class Expression(Field):
         terms = Separator(self.box, self._sample, Request()).one_axis_terms(self.expr)
         return [Expression(term, self.box, self.name) for term in terms]
 
-    def check_symbols(self) -> None:
-        if self.stray:
-            raise ValueError(
-                f"{self.name} has the stray symbol {', '.join(self.stray[:5])}, which is not an "
-                f"axis of {self.box}. Take symbols from box.x; an equal name is not enough."
-            )
+    @property
+    def stray(self) -> set[sp.Symbol]:
+        return self._stray
 
-    def on_face(self, axis: int, side: int) -> Field:
-        value = _number(self.box.intervals[axis][side])
-        return Expression(self.expr.xreplace({self.box.x[axis]: value}), self.box, self.name)
+    def bound(self, box: Box, values: Values) -> Field:
+        numbers = {symbol: _number(values[symbol]) for symbol in self.stray & values.keys()}
+        if box == self.box and not numbers:
+            return self
+        return Expression(self.expr.xreplace(numbers), box, self.name)
+
+    def rate(self, symbol: sp.Symbol) -> Field:
+        switches = self.expr.atoms(Relational, sp.Heaviside, sp.sign, sp.floor, sp.ceiling)
+        if any(s.has(symbol) and s.free_symbols - self.stray for s in switches):
+            raise ValueError(
+                f"{symbol} moves a jump of {self.name[0].lower() + self.name[1:]}, and no gradient "
+                f"sees that. Smooth the jump, or detach the tensor."
+            )
+        real = sp.Dummy(real=True)  # of a complex symbol, Abs has no derivative
+        rate = self.expr.xreplace({symbol: real}).diff(real).xreplace({real: symbol})
+        return Expression(rate, self.box, self.name)
+
+    def held(self, unit: Mapping[int, float]) -> Field:
+        (point,) = self.box.from_unit(np.array([list(unit.values())]), list(unit)).tolist()
+        numbers = {self.box.x[axis]: _number(x) for axis, x in zip(unit, point, strict=True)}
+        return Expression(self.expr.xreplace(numbers), self.box, self.name)
+
+    def hints(self) -> np.ndarray:
+        return Separator(self.box, self._sample, Request()).hints(self.expr)
 
     def _separate(self, request: Request) -> Separated:
         self.check_symbols()
@@ -140,16 +187,20 @@ class BlackBox(Field):
     """A callable from points ``(N, d)`` to values ``(N,)``, with some coordinates held."""
 
     def __init__(
-        self, function: Callable[..., Any], box: Box, name: str, held: dict[int, int] | None = None
+        self,
+        function: Callable[..., Any],
+        box: Box,
+        name: str,
+        held: dict[int, float] | None = None,
     ) -> None:
-        self.function, self.box, self.name, self.held = function, box, name, held or {}
-        self.axes = tuple(axis for axis in range(box.dim) if axis not in self.held)
-        self.key = (id(function), *self.held.items())
+        self.function, self.box, self.name, self._held = function, box, name, held or {}
+        self.axes = tuple(axis for axis in range(box.dim) if axis not in self._held)
+        self.key = (id(function), *self._held.items())
         self.noise = 0.0  # the rounding error of the dtype that the callable returns
 
     def sample(self, unit: np.ndarray, check: bool = True) -> np.ndarray:
-        for axis in sorted(self.held):
-            unit = np.insert(unit, axis, self.held[axis], axis=1)
+        for axis in sorted(self._held):
+            unit = np.insert(unit, axis, self._held[axis], axis=1)
         everywhere = tuple(range(self.box.dim))
         points = np.ascontiguousarray(self.box.from_unit(unit, everywhere))
         with np.errstate(all="ignore"):
@@ -167,14 +218,18 @@ class BlackBox(Field):
         values = np.broadcast_to(values.astype(np.float64).ravel(), len(unit))
         return self._checked(values, everywhere, points) if check else values
 
-    def on_face(self, axis: int, side: int) -> Field:
-        return BlackBox(self.function, self.box, self.name, {**self.held, axis: side})
+    def held(self, unit: Mapping[int, float]) -> Field:
+        return BlackBox(self.function, self.box, self.name, {**self._held, **unit})
+
+    def bound(self, box: Box, values: Values) -> Field:
+        return self if box == self.box else BlackBox(self.function, box, self.name, self._held)
 
     def _separate(self, request: Request) -> Separated:
         first = self.sample(np.full((3, len(self.axes)), 0.381966))
         if not self.axes:
             return Separated.constant(first[0])
-        return cross(self.sample, self.axes, replace(request, tol=max(request.tol, self.noise)))
+        request = replace(request, tol=max(request.tol, self.noise))
+        return cross(self.sample, self.axes, self.box.laws_of(self.axes), request)
 
 
 class Stored(Field):
@@ -191,8 +246,14 @@ class Stored(Field):
     def sample(self, unit: np.ndarray, check: bool = True) -> np.ndarray:
         return self.function(torch.from_numpy(np.array(unit))).numpy()
 
-    def on_face(self, axis: int, side: int) -> Field:
-        return Stored(self.function.fixed(axis, side), self.box, self.name)
+    def held(self, unit: Mapping[int, float]) -> Field:
+        function = self.function
+        for axis, x in unit.items():
+            function = function.fixed(axis, x)
+        return Stored(function, self.box, self.name)
+
+    def bound(self, box: Box, values: Values) -> Field:
+        return self if box == self.box else Stored(self.function, box, self.name)
 
     def _separate(self, request: Request) -> Separated:
         return self.function
@@ -209,8 +270,18 @@ class Slope(Field):
         function = self.separated(Request(1e-9)).over(self.axes)
         return function(torch.from_numpy(np.array(unit))).numpy()
 
-    def on_face(self, axis: int, side: int) -> Field:
-        return Stored(self.separated(Request()), self.box, self.name).on_face(axis, side)
+    def held(self, unit: Mapping[int, float]) -> Field:
+        return Stored(self.separated(Request()), self.box, self.name).held(unit)
+
+    def bound(self, box: Box, values: Values) -> Field:
+        return Slope(self.field.bound(box, values), self.axis)
+
+    @property
+    def stray(self) -> set[sp.Symbol]:
+        return self.field.stray
+
+    def rate(self, symbol: sp.Symbol) -> Field:
+        return Slope(self.field.rate(symbol), self.axis)
 
     def _separate(self, request: Request) -> Separated:
         function = self.field.separated(replace(request, tol=max(request.tol / 100, 1e-13)))
@@ -229,10 +300,16 @@ def _number(value: float) -> sp.Expr:
 
 def as_field(value: Any, box: Box, name: str) -> Field:
     """The field that a user means by ``value``. Text is never evaluated."""
+    if isinstance(value, Field) and value.box == box:
+        return value
+    if isinstance(value, Function):
+        if (moved := value.on(box)) is not None:
+            return Stored(moved.compact.trimmed(), box, name)
+        if value.on_mesh and set(value.box.axes[len(value.box.space) :]) <= set(box.axes):
+            columns = [box.axis(symbol) for symbol in value.box.x]
+            return BlackBox(lambda points: value(points[:, columns]), box, name)
     if isinstance(value, Field | Function):
-        if value.box != box:
-            raise ValueError(f"{name} lives on {value.box}, but the domain is {box}.")
-        return value if isinstance(value, Field) else Stored(value.compact.trimmed(), box, name)
+        raise ValueError(f"{name} lives on {value.box}, but the domain is {box}.")
     if isinstance(value, Tensor | np.ndarray) and value.ndim == 0:
         value = value.item()
     if isinstance(value, numbers.Real) and not isinstance(value, sp.Basic):

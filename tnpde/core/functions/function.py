@@ -5,21 +5,24 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Iterable, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import sympy as sp
 import torch
 from torch import Tensor
 
+from tnpde.core.functions import statistics
 from tnpde.core.functions.grouping import ungrouped
 from tnpde.core.functions.separated import Separated, add, multiply
+from tnpde.core.spaces import legendre
 from tnpde.core.spaces.box import Box, Groups
 from tnpde.core.spaces.features import Features, legendre_on
 from tnpde.core.tensors import export
-from tnpde.core.tensors.plans import shared
+from tnpde.core.tensors.plans import contract, shared
 from tnpde.core.tensors.rounding import LOSSLESS, rounded
 from tnpde.core.tensors.sweeps import chunk_rows, evaluate
 from tnpde.core.tensors.train import Train, log_sum
@@ -31,15 +34,23 @@ class Function:
     Attributes
     ----------
     box : Box
+        Its axes: those of space, and then any parameters.
     features : tuple of Features
         One for each site of the train, on the unit box.
     groups : tuple of tuple of int
         The axes of each site.
     error_estimate : float
         The estimated relative L2 error. Arithmetic propagates it, to first order.
+    history : History or None
+        The steps that made it, if it was trained.
+    evaluations : int
+        At how many points ``fit`` evaluated its target.
     """
 
     __array_ufunc__ = None  # so that a NumPy scalar on the left defers to this class
+    on_mesh = False
+    history: Any = None
+    evaluations = 0
 
     def __init__(
         self,
@@ -54,10 +65,34 @@ class Function:
         self.error_estimate = float(error_estimate)
         self._integrated: frozenset[int] = frozenset()
 
-    @classmethod
-    def of(cls, box: Box, function: Separated) -> Function:
+    @staticmethod
+    def of(box: Box, function: Separated, integrated: Iterable[int] = ()) -> Function:
         whole = function.over(range(box.dim))
-        return cls(box, shared(legendre_on, whole.partitions), whole.train, None, function.error)
+        features = shared(legendre_on, whole.partitions)
+        result = Function(box, features, whole.train, None, function.error)
+        result._integrated = frozenset(integrated)
+        return result
+
+    @property
+    def axes(self) -> list[int]:
+        """Those that are not integrated out."""
+        return [axis for axis in range(self.box.dim) if axis not in self._integrated]
+
+    def on(self, box: Box) -> Function | None:
+        """The same function on a box with the same space and more or fewer other axes, or None
+        if it does not fit there."""
+        if box == self.box:
+            return self
+        own, place = self.box.axes, {axis: k for k, axis in enumerate(box.axes)}
+        space = len(self.box.space)
+        if space and (own[:space] != box.axes[:space] or space != len(box.space)):
+            return None
+        if self.on_mesh or not all(own[axis] in place for axis in self.axes):
+            return None
+        function = self.separated.integrated(sorted(self._integrated))
+        axes = tuple(place.get(own[axis], 0) for axis in function.axes)
+        gone = set(range(box.dim)) - {place[own[axis]] for axis in self.axes}
+        return Function.of(box, replace(function, axes=axes), gone)
 
     @cached_property
     def separated(self) -> Separated:
@@ -73,27 +108,31 @@ class Function:
     def _slack(self) -> float:
         return min(max(LOSSLESS, self.error_estimate / 100), 1e-6)  # max passes over a NaN
 
-    def _with(self, train: Train, error: float | None = None) -> Function:
-        error = self.error_estimate if error is None else error
-        result = Function(self.box, self.features, train, self.groups, error)
-        result._integrated = self._integrated
+    def _with(self, train: Train) -> Self:
+        """A copy with other coefficients, and without what was computed from the old ones."""
+        result = copy(self)
+        result.train = train
+        for name in ("separated", "compact", "_single"):
+            vars(result).pop(name, None)
         return result
 
-    def with_estimate(self, error: float) -> Function:
-        return self._with(self.train, error)
+    def with_estimate(self, error: float) -> Self:
+        result = self._with(self.train)
+        result.error_estimate = float(error)
+        return result
 
     @property
     def device(self) -> torch.device:
         return self.train.device
 
     def to(self, device: torch.device | str) -> Function:
-        return self._with(self.train.to(device))
+        return self if torch.device(device) == self.device else self._with(self.train.to(device))
 
     def _unit(self, points: Any) -> Tensor:
         """Points may leave out the columns of the axes that were integrated out."""
-        left = [axis for axis in range(self.box.dim) if axis not in self._integrated]
+        left = self.axes
         if self._integrated and left and np.shape(points)[1:] == (len(left),):
-            rest = Box([self.box.intervals[axis] for axis in left])
+            rest = Box.of([self.box.axes[axis] for axis in left])
             part = rest.to_unit(points, self.train.log_weights)
             index = torch.tensor(left, device=part.device)
             return part.new_zeros(len(part), self.box.dim).index_copy(1, index, part)
@@ -106,6 +145,25 @@ class Function:
             return self.features[site].values(columns)
 
         return evaluate(self.train, unit, basis)
+
+    def slices(self, space: np.ndarray, others: np.ndarray) -> np.ndarray:
+        """Values ``(N, M)`` at all pairs of N points of space and M of the other axes, both in
+        the unit box."""
+        function, like = self.compact.to("cpu"), torch.from_numpy(space)
+        first = len(function.axes) - others.shape[1]
+        cores, log_scale = function.train.plain()
+        right = like.new_ones(len(others), 1)
+        for k in reversed(range(first, len(cores))):
+            basis = legendre.evaluate(function.partitions[k], like.new_tensor(others[:, k - first]))
+            right = contract("rns,mn,ms->mr", cores[k], basis, right)
+        return (self._leading(like, cores[:first]) @ right.T).numpy() * math.exp(log_scale)
+
+    def _leading(self, unit: Tensor, cores: Sequence[Tensor]) -> Tensor:
+        """The values ``(N, r)`` of the spatial cores of ``compact``."""
+        left = unit.new_ones(len(unit), 1)
+        for core, part, x in zip(cores, self.compact.partitions, unit.T, strict=False):
+            left = contract("mr,mn,rns->ms", left, legendre.evaluate(part, x), core)
+        return left
 
     def __call__(self, points: Any) -> Tensor:
         """Values ``(n,)`` at points ``(n, d)``, differentiable with respect to the points."""
@@ -123,15 +181,22 @@ class Function:
         gradient = torch.cat(parts) / unit.new_tensor(self.box.lengths)
         if np.shape(points)[1] == self.box.dim:
             return gradient
-        return gradient[:, [a for a in range(self.box.dim) if a not in self._integrated]]
+        return gradient[:, self.axes]
 
     def _log_measure(self, axes: Iterable[int]) -> float:
-        return float(np.log(self.box.lengths[[a for a in axes if a not in self._integrated]]).sum())
+        return float(self.box.log_measures[[a for a in axes if a not in self._integrated]].sum())
+
+    def _averaged(self, axes: Sequence[int]) -> Separated:
+        return self.separated.integrated(axes)
+
+    def _like(self, function: Separated, integrated: Iterable[int]) -> Function:
+        """A function that was computed from ``separated``."""
+        return Function.of(self.box, function, integrated)
 
     def integral(self) -> Tensor:
-        """The integral over the box."""
+        """The integral over the domain, with parameters weighted by their laws."""
         axes = range(self.box.dim)
-        mean = self.separated.integrated(axes).train
+        mean = self._averaged(axes).train
         mantissa, log = log_sum(mean.cores[0].flatten(), mean.log_weights)
         return mantissa * (log + self._log_measure(axes)).exp() if mantissa else mantissa
 
@@ -153,13 +218,62 @@ class Function:
         names = symbols if isinstance(symbols, Iterable) else [symbols]
         axes = {self.box.axis(name) for name in names}
         if axes & self._integrated:
-            raise ValueError(f"x{min(axes & self._integrated)} is integrated out already.")
-        mean = self.separated.integrated(sorted(axes))
+            again = self.box.x[min(axes & self._integrated)]
+            raise ValueError(f"{again} is integrated out already.")
+        mean = self._averaged(sorted(axes))
         growth = 0.0 if mean.is_zero else min(700.0, self.separated.log_norm - mean.log_norm)
         mean = replace(mean, error=self.error_estimate * math.exp(growth))
-        result = Function.of(self.box, mean.scaled(log=self._log_measure(axes)))
-        result._integrated = self._integrated | axes
-        return result
+        return self._like(mean.scaled(log=self._log_measure(axes)), self._integrated | axes)
+
+    def _random(self) -> list[int]:
+        if not (axes := [axis for axis in self.box.random if axis not in self._integrated]):
+            raise ValueError(
+                f"{self} has no parameters to take moments over. Use integral() for space."
+            )
+        return axes
+
+    def mean(self) -> Function:
+        """The mean over the parameters, as a function of space."""
+        return self.integrate(self._random())
+
+    def variance(self) -> Function:
+        """The variance over the parameters, as a function of space."""
+        gone, count = self._integrated.union(self._random()), len(self.box.random)
+        function = self.separated
+        if not self.box.space:  # a site for the modes to live on
+            function = function.over(range(-1, count))
+        modes = statistics.fluctuations(function, len(function.axes) - count, self._slack)
+        return self._squares(modes, gone)
+
+    def _squares(self, parts: list[Separated], integrated: Iterable[int]) -> Function:
+        total = statistics.sum_of_squares(parts, self._slack)
+        return self._like(total if self.box.space else replace(total, axes=(0,)), integrated)
+
+    def sobol(self, points: Any = None) -> statistics.Sobol:
+        """The ``first``-order and ``total`` Sobol indices, as tensors with one entry for each
+        parameter. For a field they are shares of the variance integrated over space; given
+        ``points`` ``(n, d)`` of space, they are those at each point, ``(n, p)``.
+
+        A function without parameters has indices for its axes, taken as uniform.
+        """
+        if not self.box.random:
+            return statistics.sobol(self.separated, 0)
+        if points is None:
+            sites = len(self.separated.axes)
+            return statistics.sobol(self.separated, sites - len(self.box.random))
+        space = Box.of(self.box.axes[: len(self.box.space)])
+        each = [
+            statistics.sobol(self._held(x), 0)
+            for x in space.to_unit(points, self.train.log_weights)
+        ]
+        return statistics.Sobol(*map(torch.stack, zip(*each, strict=True)))
+
+    def _held(self, unit: Tensor) -> Separated:
+        """The function of the parameters at one point of space."""
+        function = self.compact
+        for axis, x in enumerate(unit.tolist()):
+            function = function.fixed(axis, x)
+        return function
 
     def __float__(self) -> float:
         if len(self._integrated) < self.box.dim:
@@ -167,20 +281,21 @@ class Function:
         return float(self.integral())
 
     def _combined(self, other: Any, operation: Any) -> Function:
-        if isinstance(other, Function):
-            if other.box != self.box:
-                raise ValueError(f"The functions live on {self.box} and {other.box}.")
-            second, gone = other.separated.to(self.device), self._integrated & other._integrated
-        elif (number := _scalar(other)) is not None:
-            second, gone = Separated.constant(number).to(self.device), self._integrated
-        else:
+        if (number := _scalar(other)) is not None:
+            other = Function.of(self.box, Separated.constant(number), range(self.box.dim))
+        if not isinstance(other, Function):
             return NotImplemented
-        if operation is multiply:
-            second = other.compact.to(self.device) if isinstance(other, Function) else second
-        first = self.compact if operation is multiply else self.separated
-        result = Function.of(self.box, operation([first, second]))
-        result._integrated = gone
-        return result
+        if self.on_mesh or other.on_mesh:
+            first, second = (self, other) if self.on_mesh else (other, self)
+            return first.to(self.device)._joined(second.to(self.device), operation)
+        for first, second in ((self, other), (other, self)):
+            if (moved := second.on(first.box)) is not None:
+                return first.to(self.device)._joined(moved.to(self.device), operation)
+        raise ValueError(f"The functions live on {self.box} and {other.box}.")
+
+    def _joined(self, other: Function, operation: Any) -> Function:
+        parts = [f.compact if operation is multiply else f.separated for f in (self, other)]
+        return Function.of(self.box, operation(parts), self._integrated & other._integrated)
 
     def __add__(self, other: Any) -> Function:
         return self._combined(other, add)
@@ -229,10 +344,13 @@ class Function:
         export.check_size((core.shape for core in train.cores), "Solve to a looser tol.")
         return export.to_cp(train) if format == "cp" else export.to_tt(train)
 
+    def _where(self) -> str:
+        return repr(self.box)
+
     def __repr__(self) -> str:
         terms = f"{self.train.terms} terms of " if self.train.terms > 1 else ""
         return (
-            f"Function({self.box}, {terms}rank {max(self.train.ranks)}, up to "
+            f"Function({self._where()}, {terms}rank {max(self.train.ranks)}, up to "
             f"{max(self.train.modes)} features a site, error estimate {self.error_estimate:.1e})"
         )
 

@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from tnpde.core.spaces.laws import Laws, quantiles
+
 Objective = Callable[[np.ndarray], np.ndarray]  # points (N, d) -> values (N,)
 
 
@@ -14,6 +16,11 @@ def scatter(rng: np.random.Generator, count: int, dim: int) -> np.ndarray:
     spread, centres = rng.random((2, count // 2, 1))
     points[: count // 2] = spread * points[: count // 2] + (1 - spread) * centres
     return points
+
+
+def bulk(laws: Laws, shares: np.ndarray) -> np.ndarray:
+    """``quantiles`` without the tails. A function may be huge there and yet weigh nothing."""
+    return quantiles(laws, np.where([law is None for law in laws], shares, shares.clip(0.1, 0.9)))
 
 
 def climb(

@@ -12,7 +12,7 @@ import torch
 from tnpde.core.functions import expressions
 from tnpde.core.functions.atoms import Atoms, Sample
 from tnpde.core.functions.cross import Request, cross
-from tnpde.core.functions.search import scatter, summits
+from tnpde.core.functions.search import bulk, scatter, summits
 from tnpde.core.functions.separated import Separated, add, multiply
 from tnpde.core.functions.validation import validate
 from tnpde.core.limits import AccuracyError
@@ -54,7 +54,9 @@ class Separator:
         if self._doubtful and not result.is_zero:
             rng, nowhere = np.random.default_rng(self.request.seed), np.empty((0, len(axes)))
             whole = partial(self.sample, expr, axes)
-            measured = validate(whole, result.over(axes), nowhere, 400, rng)[0]
+            measured = validate(
+                whole, result.over(axes), self.box.laws_of(axes), nowhere, 400, rng
+            )[0]
             result = replace(result, error=max(measured, result.error))
         # Accurate parts may have cancelled. But if one of them failed, so will the whole.
         failed = any(part.error > 1e-3 for part in self._results.values() if len(part.axes) > 1)
@@ -216,13 +218,22 @@ class Separator:
 
     def _crossed(self, expr: sp.Basic) -> Separated:
         axes = tuple(sorted(self.axes(expr)))
+        whole = partial(self.sample, expr, axes)
+        return cross(whole, axes, self.box.laws_of(axes), self.request, self.hints(expr))
+
+    def hints(self, expr: sp.Basic) -> np.ndarray:
+        """The points, in its axes, at which an expression may hide a narrow feature."""
+        axes = tuple(sorted(self.axes(expr)))
         samples = scatter(np.random.default_rng(self.request.seed), 500, len(axes))
-        hints = [np.empty((0, len(axes)))]
+        laws, hints = self.box.laws_of(axes), [np.empty((0, len(axes)))]
+
+        def nearness(argument: sp.Basic, points: np.ndarray) -> np.ndarray:
+            return -abs(self.sample(argument, axes, bulk(laws, points), check=False))
+
         for argument, singular in dict(expressions.critical(expr)).items():
-            size = partial(self.sample, argument, axes, check=False)
-            values = np.nan_to_num(abs(size(samples)))
+            values = -np.nan_to_num(nearness(argument, samples))
             if values.max() > 20 * (values.min() if singular else 1) and len(hints) <= 16:
-                hints.append(summits(lambda x, f=size: -abs(f(x)), samples, 1, 16, inset=1e-9))  # type: ignore[misc]
+                hints.append(summits(partial(nearness, argument), samples, 1, 16, inset=1e-9))
         # A minimum may be a singular point, which is no place to sample.
         near = np.unique(np.concatenate(hints).round(8), axis=0) * (1 - 2e-9) + 0.7e-9
-        return cross(partial(self.sample, expr, axes), axes, self.request, near)
+        return bulk(laws, near)

@@ -8,21 +8,27 @@ import torch
 from tnpde.core.functions.search import Objective
 from tnpde.core.functions.separated import Separated
 from tnpde.core.spaces import legendre
+from tnpde.core.spaces.laws import Laws, quantiles, shares
 from tnpde.core.tensors.profiles import profiles
 
 _RADII = 4.0 ** -np.arange(1, 9)
 
 
 def validate(
-    function: Objective, guess: Separated, peaks: np.ndarray, count: int, rng: np.random.Generator
+    function: Objective,
+    guess: Separated,
+    laws: Laws,
+    peaks: np.ndarray,
+    count: int,
+    rng: np.random.Generator,
 ) -> tuple[float, np.ndarray]:
     """The relative L2 error of ``guess``, and the samples in order of their share in it.
 
     Uniform points miss the mass of a narrow function, so this is importance sampling from a
     mixture: the uniform law, the product of the marginals of ``guess²``, and nested boxes
-    around each of the ``peaks``.
+    around each of the ``peaks``. All are drawn as quantiles of the ``laws``.
     """
-    dim = len(guess.axes)
+    dim, peaks = len(guess.axes), shares(laws, peaks)
     cells = [_marginal(guess, site, columns) for site, columns in enumerate(profiles(guess.train))]
     low = np.clip(peaks[:, None] - _RADII[:, None], 0, 1).reshape(-1, dim)
     high = np.clip(peaks[:, None] + _RADII[:, None], 0, 1).reshape(-1, dim)
@@ -40,12 +46,13 @@ def validate(
         inside = ((points >= a) & (points <= b)).all(1)
         density[inside] = np.logaddexp(density[inside], math.log(each) - np.log(b - a).sum())
 
+    points = quantiles(laws, points)
     misfit = abs(function(points) - guess(torch.from_numpy(points)).numpy())
     with np.errstate(divide="ignore"):
-        shares = 2 * np.log(misfit) - density
-    log_error = np.logaddexp.reduce(shares) / 2
+        parts = 2 * np.log(misfit) - density
+    log_error = np.logaddexp.reduce(parts) / 2
     error = 0.0 if log_error == -math.inf else math.exp(min(700.0, log_error - guess.log_norm))
-    return error, points[np.argsort(-shares)]
+    return error, points[np.argsort(-parts)]
 
 
 def _marginal(guess: Separated, site: int, columns: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:

@@ -92,6 +92,14 @@ class Basis(Combination):
         return dict(zip(self.constraints.fixed, blocks, strict=True))
 
 
+class Plain(Basis):
+    """Features that are orthonormal as they stand, on an axis that has no boundary conditions."""
+
+    def __init__(self, features: Features, device: torch.device) -> None:
+        Combination.__init__(self, features, torch.from_numpy(np.eye(features.size)).to(device))
+        self.constraints, self.free, self.weights = Constraints(), self.size, self.matrix
+
+
 def stand_in(features: Features, cut: float) -> tuple[Features, Tensor]:
     """Continuous piecewise polynomials equal to the whitened features; and the whitening.
 

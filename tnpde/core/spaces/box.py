@@ -1,5 +1,8 @@
 """The domain: a product of intervals."""
 
+from __future__ import annotations
+
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import islice
@@ -11,6 +14,7 @@ import torch
 from torch import Tensor
 
 from tnpde.core.limits import MAX_DIMENSION
+from tnpde.core.spaces.laws import Law, quantiles
 
 Groups = tuple[tuple[int, ...], ...]
 
@@ -22,6 +26,18 @@ class Face(NamedTuple):
     side: int
 
 
+TIME = sp.Symbol("t", real=True)
+
+
+class Axis(NamedTuple):
+    """An axis of space or time, or a ``random`` one. No ``law`` is the uniform one."""
+
+    symbol: sp.Symbol
+    interval: tuple[float, float]
+    law: Law | None = None
+    random: bool = False
+
+
 class Box:
     """The product of the intervals ``(low, high)``.
 
@@ -29,6 +45,8 @@ class Box:
     ----------
     x : tuple of sympy.Symbol
         One real symbol per axis, ``x0``, ``x1``, ..., in which to write fields.
+    space, random : range
+        The axes of space, and after them those of parameters. A last one may be time.
     """
 
     def __init__(self, intervals: Iterable[Sequence[float]]) -> None:
@@ -38,36 +56,68 @@ class Box:
         if not 1 <= len(rows) <= MAX_DIMENSION:
             count = "none" if not rows else "more"
             raise ValueError(f"A Box takes 1 to {MAX_DIMENSION:,} intervals, but got {count}.")
-        self.intervals = tuple(_interval(axis, row) for axis, row in enumerate(rows))
-        self.dim = len(rows)
+        self._set(
+            [Axis(sp.Symbol(f"x{k}", real=True), _interval(k, row)) for k, row in enumerate(rows)]
+        )
+
+    def _set(self, axes: Sequence[Axis]) -> None:
+        self.axes, self.dim = tuple(axes), len(axes)
+        self.x, self.intervals, self.laws, random = zip(*axes, strict=True)
+        self.timed = self.x[-1] == TIME
+        self.space = range(self.dim - sum(random) - self.timed)
+        self.random = range(len(self.space), self.dim - self.timed)
         self.low, self.high = np.array(self.intervals).T
         self.lengths = self.high - self.low
-        self.log_volume = float(np.log(self.lengths).sum())
+        self.log_measures = np.where(random, 0.0, np.log(self.lengths))
+        self.log_volume = float(self.log_measures.sum())
 
-    @cached_property
-    def x(self) -> tuple[sp.Symbol, ...]:
-        return tuple(sp.Symbol(f"x{axis}", real=True) for axis in range(self.dim))
+    @staticmethod
+    def of(axes: Sequence[Axis]) -> Box:
+        box = Box.__new__(Box)
+        box._set(axes)
+        return box
+
+    def during(self, start: float, end: float) -> Box:
+        """This box with an axis of time."""
+        return Box.of([*self.axes, Axis(TIME, (start, end))])
 
     @cached_property
     def axis_of(self) -> dict[sp.Symbol, int]:
         return {symbol: axis for axis, symbol in enumerate(self.x)}
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Box) and self.intervals == other.intervals
+        return isinstance(other, Box) and self.axes == other.axes
 
     def __hash__(self) -> int:
         return hash(self.intervals)
 
     def __repr__(self) -> str:
-        if self.dim > 1 and len(set(self.intervals)) == 1:
-            return f"Box([{self.intervals[0]}] * {self.dim})"
-        shown = ", ".join(map(str, self.intervals[:4]))
-        return f"Box([{shown}{f', ... {self.dim} axes' if self.dim > 4 else ''}])"
+        space = self.intervals[: len(self.space)]
+        shown = ", ".join(map(str, space[:4])) + f", ... {len(space)} axes" * (len(space) > 4)
+        equal = len(space) > 1 and len(set(space)) == 1
+        parts = [f"Box([{space[0]}] * {len(space)})" if equal else f"Box([{shown}])"] * bool(space)
+        if self.random:
+            laws = (self.laws[axis] for axis in self.random)
+            names = Counter(law.distribution.dist.name if law else "uniform" for law in laws)
+            parts.append(f"Parameters({', '.join(f'{n} {name}' for name, n in names.items())})")
+        return " × ".join(parts + [f"t in {self.intervals[-1]}"] * self.timed)
+
+    def laws_of(self, axes: Iterable[int]) -> list[Law | None]:
+        return [self.laws[axis] for axis in axes]
+
+    def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Points of the unit box that follow the laws."""
+        return quantiles(self.laws, rng.random((count, self.dim)))
 
     def sample(self, count: int, seed: int = 0) -> Tensor:
-        """Uniformly distributed points ``(count, d)``."""
-        unit = np.random.default_rng(seed).random((count, self.dim))
+        """Random points ``(count, d)``: uniform in space, and parameters by their laws."""
+        unit = self.draw(count, np.random.default_rng(seed))
         return torch.from_numpy(self.low + self.lengths * unit)
+
+    def describe(self, axes: Sequence[int], point: Sequence[float]) -> str:
+        """A point's coordinates on some axes, for a message."""
+        pairs = zip(axes[:6], point, strict=False)
+        return ", ".join([f"{self.x[a]}={x:.6g}" for a, x in pairs] + ["..."] * (len(axes) > 6))
 
     def to_unit(self, points: Any, like: Tensor) -> Tensor:
         """Check a user's points, and map them to the unit box with the dtype and device of
@@ -89,18 +139,20 @@ class Box:
         if not inside.all():
             row, axis = (~inside).nonzero()[0].tolist()
             raise ValueError(
-                f"Point {row} lies outside the domain: its x{axis} is {points[row, axis].item()}, "
-                f"not within {self.intervals[axis]}."
+                f"Point {row} lies outside the domain: its {self.x[axis]} is "
+                f"{points[row, axis].item()}, not within {self.intervals[axis]}."
             )
         return (unit + (unit.clamp(0, 1) - unit).detach()).to(like.dtype)
 
     def from_unit(self, unit: np.ndarray, axes: Sequence[int]) -> np.ndarray:
-        """The coordinates of unit points ``(n, len(axes))``. Only 0 and 1 land on a face."""
+        """The coordinates of unit points ``(n, len(axes))``. Only 0 and 1 land on a face.
+        What lies beyond them stays there, as a law's far tail does."""
         low, high = self.low[list(axes)], self.high[list(axes)]
         points = np.clip(
             low + (high - low) * unit, np.nextafter(low, high), np.nextafter(high, low)
         )
-        return np.where(unit == 0, low, np.where(unit == 1, high, points))
+        points = np.where(unit >= 1, high + (high - low) * (unit - 1), points)
+        return np.where(unit <= 0, low + (high - low) * unit, points)
 
     def groups(self, groups: Sequence[Sequence[Any]] | None = None) -> Groups:
         """Check a division of the axes, given by number or symbol. None puts each on its own."""

@@ -1,6 +1,10 @@
-"""Legendre polynomials on a partition: the orthonormal basis in which functions are compared."""
+"""Legendre polynomials on a partition: the orthonormal basis in which functions are compared.
+
+On a partition with a law, the polynomials that are orthogonal for that law take their place.
+"""
 
 from functools import cache, lru_cache
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -52,14 +56,34 @@ def polynomials(x: Tensor, count: int, order: int = 0) -> Tensor:
     return values
 
 
+def _recurred(partition: Partition, owners: Tensor, local: Tensor, count: int) -> Tensor:
+    """The polynomials ``(N, count)`` of a law, each point by the recurrence of its element."""
+    assert partition.law is not None
+    elements = [partition.law.recurrence(*ends, count) for ends in pairwise(partition.breaks)]
+    tables = np.array([(own.a[:count], own.b[:count]) for own in elements])
+    a, b = local.new_tensor(tables).permute(1, 2, 0)
+    if len(elements) > 1:
+        breaks = local.new_tensor(partition.breaks)
+        a, b, local = a[:, owners], b[:, owners], breaks[owners] + breaks.diff()[owners] * local
+    rows = [0 * local, 0 * local + 1]
+    for k in range(count - 1):
+        rows.append(((local - a[k]) * rows[-1] - b[k] * rows[-2]) / b[k + 1])
+    return torch.stack(rows[1:], 1)
+
+
 def _spread(partition: Partition, owners: Tensor, local: Tensor, order: int) -> Tensor:
     """All the partition's functions, at points given by element and local coordinate."""
     count = max(partition.degrees) + 1
-    values = polynomials(local, count, order)
+    if partition.law is None:
+        values = polynomials(local, count, order)
+    else:
+        assert not order, "no operator differentiates along a parameter"
+        values = _recurred(partition, owners, local, count)
     if len(partition.degrees) == 1:
         return values
     present = np.arange(count) <= np.array(partition.degrees)[:, None]
-    scales = torch.from_numpy(present / partition.widths[:, None] ** (order + 0.5)).to(local)
+    sizes = np.sqrt(partition.masses) * partition.widths**order
+    scales = torch.from_numpy(present / sizes[:, None]).to(local)
     columns = np.minimum(partition.offsets[:-1, None] + np.arange(count), partition.size - 1)
     index = torch.from_numpy(columns).to(local.device)[owners]
     empty = values.new_zeros(len(local), partition.size)
@@ -126,5 +150,5 @@ def continuous(partition: Partition) -> Tensor:
 def mean(partition: Partition) -> Tensor:
     """The row ``(1, size)`` that takes the mean; it also holds the constant's coefficients."""
     row = np.zeros((1, partition.size))
-    row[0, partition.offsets[:-1]] = np.sqrt(partition.widths)
+    row[0, partition.offsets[:-1]] = np.sqrt(partition.masses)
     return torch.from_numpy(row)

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache
+from itertools import pairwise
 
 import numpy as np
 from scipy.special import roots_legendre
+
+from tnpde.core.spaces.laws import Law
 
 SNAP = 1e-14  # breaks that are closer than this are one break, rounded in two ways
 
@@ -23,21 +26,32 @@ def gauss(count: int) -> tuple[np.ndarray, np.ndarray]:
 
 @dataclass(frozen=True)
 class Partition:
-    """``breaks`` run from 0 to 1. ``corners`` are those at which a function jumps or kinks."""
+    """``breaks`` run from 0 to 1. ``corners`` are those at which a function jumps or kinks.
+    Integrals are weighted by the ``law``, if there is one."""
 
     breaks: tuple[float, ...] = (0.0, 1.0)
     degrees: tuple[int, ...] = (0,)
     corners: tuple[float, ...] = ()
+    law: Law | None = None
 
     @classmethod
-    def at(cls, corners: Iterable[float], degree: int = 0, gap: float = SNAP) -> Partition:
+    def at(
+        cls, corners: Iterable[float], degree: int = 0, gap: float = SNAP, law: Law | None = None
+    ) -> Partition:
         """Break at the given corners, leaving no element narrower than ``gap``."""
         breaks = _distinct([0.0, *corners, 1.0], gap)
-        return cls(breaks, (degree,) * (len(breaks) - 1), breaks[1:-1])
+        return cls(breaks, (degree,) * (len(breaks) - 1), breaks[1:-1], law)
 
     @cached_property
     def widths(self) -> np.ndarray:
         return np.diff(self.breaks)
+
+    @cached_property
+    def masses(self) -> np.ndarray:
+        """The probability of each element."""
+        if self.law is None:
+            return self.widths
+        return np.array([self.law.recurrence(*ends, 1).mass for ends in pairwise(self.breaks)])
 
     @cached_property
     def offsets(self) -> np.ndarray:
@@ -55,11 +69,18 @@ class Partition:
 
     @cached_property
     def local_nodes(self) -> np.ndarray:
+        if self.law is not None:
+            return (self.rule[0] - np.array(self.breaks)[self.owners]) / self.widths[self.owners]
         return np.concatenate([gauss(degree + 1)[0] for degree in self.degrees])
 
     @cached_property
     def rule(self) -> tuple[np.ndarray, np.ndarray]:
         """Nodes and weights, ``size`` of each, exact for a product of two of its polynomials."""
+        if self.law is not None:
+            elements = zip(pairwise(self.breaks), self.degrees, strict=True)
+            rules = [self.law.gauss(*ends, degree + 1) for ends, degree in elements]
+            nodes, weights = map(np.concatenate, zip(*rules, strict=True))
+            return nodes, self.masses[self.owners] * weights
         weights = np.concatenate([gauss(degree + 1)[1] for degree in self.degrees])
         starts, widths = np.array(self.breaks)[self.owners], self.widths[self.owners]
         return starts + widths * self.local_nodes, widths * weights
@@ -69,7 +90,7 @@ class Partition:
         return np.searchsorted(self.breaks[1:-1], points, side="right")
 
     def with_degrees(self, change: Callable[[int], int]) -> Partition:
-        return Partition(self.breaks, tuple(map(change, self.degrees)), self.corners)
+        return replace(self, degrees=tuple(map(change, self.degrees)))
 
 
 CONSTANT = Partition()
@@ -89,7 +110,8 @@ def _overlay(parts: tuple[Partition, ...], combine: Callable[..., np.ndarray]) -
     middles = np.convolve(breaks, [0.5, 0.5], "valid")
     degrees = combine([np.array(part.degrees)[part.locate(middles)] for part in parts], axis=0)
     corners = _distinct((point for part in parts for point in part.corners), SNAP)[1:-1]
-    return Partition(breaks, tuple(degrees.tolist()), corners)
+    law = next((part.law for part in parts if part.law), None)
+    return Partition(breaks, tuple(degrees.tolist()), corners, law)
 
 
 def union(*parts: Partition) -> Partition:

@@ -1,7 +1,8 @@
 """Adaptive piecewise polynomial approximation of functions of one variable."""
 
 from collections.abc import Callable
-from functools import cache
+from dataclasses import replace
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tnpde.core.limits import MAX_FEATURES
+from tnpde.core.spaces.laws import Law
 from tnpde.core.spaces.legendre import polynomials
 from tnpde.core.spaces.partition import CONSTANT, Partition, gauss
 
@@ -37,6 +39,42 @@ def _basis(local: np.ndarray) -> Tensor:
     return polynomials(torch.from_numpy(local), _NODES)
 
 
+@lru_cache(maxsize=256)
+def _weighted_analysis(law: Law, low: float, high: float) -> np.ndarray:
+    nodes, weights = law.gauss(low, high, _NODES)
+    roots = np.sqrt(weights)
+    return (
+        np.linalg.inv(law.recurrence(low, high, _NODES).values(nodes, _NODES) * roots[:, None])
+        * roots
+    )
+
+
+class _Elements:
+    """Some elements: their Gauss nodes, their probabilities, and where to halve them."""
+
+    def __init__(self, low: np.ndarray, high: np.ndarray, law: Law | None) -> None:
+        self.low, self.high, self.law = low, high, law
+        if law is None:
+            self.nodes = low[:, None] + (high - low)[:, None] * gauss(_NODES)[0]
+            self.masses, self.middles, self.analysis = high - low, (low + high) / 2, _analysis()
+            return
+        ends = list(zip(low.tolist(), high.tolist(), strict=True))
+        self._recurrences = [law.recurrence(a, b, _NODES) for a, b in ends]
+        self.nodes = np.array([law.gauss(a, b, _NODES)[0] for a, b in ends])
+        self.masses = np.array([own.mass for own in self._recurrences])
+        self.middles = np.array([own.a[0] for own in self._recurrences])
+        self.analysis = torch.from_numpy(np.array([_weighted_analysis(law, *e) for e in ends]))
+
+    def basis(self, owners: np.ndarray, x: np.ndarray) -> tuple[Tensor, np.ndarray | int]:
+        """The polynomials at points, and by how much they may magnify an error there."""
+        if self.law is None:
+            return _basis((x - self.low[owners]) / (self.high - self.low)[owners]), _NODES
+        values = np.empty((len(x), _NODES))
+        for k, own in enumerate(self._recurrences):
+            values[owners == k] = own.values(x[owners == k], _NODES)
+        return torch.from_numpy(values), np.maximum(abs(values).sum(1), _NODES)
+
+
 def resolve(
     function: Sampler,
     tol: float = EXACT,
@@ -60,15 +98,14 @@ def resolve(
     done: list[tuple[float, int, Tensor]] = []
     mass = error = size = peak = 0.0
     while len(low):
-        width = high - low
-        inset = np.maximum(1e-9 * width, 1e-15)[:, None]
-        inner = low[:, None] + width[:, None] * gauss(_NODES)[0]
-        points = np.hstack([low[:, None] + inset, inner, high[:, None] - inset])
+        elements = _Elements(low, high, start.law)
+        width, inset = elements.masses, np.maximum(1e-9 * (high - low), 1e-15)[:, None]
+        points = np.hstack([low[:, None] + inset, elements.nodes, high[:, None] - inset])
         values = function(points.ravel()).reshape(*points.shape, -1)
         if not peak:  # squares of the values themselves could leave float64's range
             peak = max(abs(values).max(), 0.0 if probed is None else abs(probed).max())
         values = values / (peak or 1.0)
-        coefficients = _analysis() @ torch.from_numpy(values[:, 1:-1])
+        coefficients = elements.analysis @ torch.from_numpy(values[:, 1:-1])
         squares = coefficients.square().sum(2).numpy()
         tails = np.sqrt(np.cumsum(squares[:, ::-1], axis=1)[:, ::-1])  # of degrees j and above
         scale = mass + width @ tails[:, 0]
@@ -81,9 +118,10 @@ def resolve(
             within = (found >= 0) & (probes < high[found])
             owners, extra = np.r_[owners, found[within]], np.r_[extra, probes[within]]
             seen = np.r_[seen, probed[within] / (peak or 1.0)]
-        fitted = _basis((extra - low[owners]) / width[owners])[:, None] @ coefficients[owners]
+        basis, gain = elements.basis(owners, extra)
+        fitted = basis[:, None] @ coefficients[owners]
         missed = np.zeros(len(low))
-        np.maximum.at(missed, owners, np.linalg.norm(fitted[:, 0].numpy() - seen, axis=1) / _NODES)
+        np.maximum.at(missed, owners, np.linalg.norm(fitted[:, 0].numpy() - seen, axis=1) / gain)
 
         allowed = tol * scale * np.maximum(1, 1 / (64 * width))
         late, size_here = tails[:, -16], np.maximum(tails[:, 0], scale)
@@ -91,7 +129,7 @@ def resolve(
         allowed = np.maximum(allowed, np.where(noisy, 3 * late, 0) + 1e-15 * tails[:, 0])
         degrees = np.maximum((tails[:, 1:] > allowed[:, None]).sum(1), floors)
         accept = (degrees <= np.maximum(max_degree, floors)) & (missed <= 2 * allowed)
-        accept |= width < 2 * min_width
+        accept |= high - low < 2 * min_width
         degrees = np.minimum(degrees, np.maximum(max_degree, floors))
         misfit = width * (tails[np.arange(len(low)), degrees + 1] + missed)
         size += (degrees + 1)[accept].sum()
@@ -104,30 +142,29 @@ def resolve(
         error += misfit[accept].sum()
 
         split = np.flatnonzero(~accept)
-        cuts = np.array([_cut(function, points[k], values[k], low[k], high[k]) for k in split])
+        jumps = (_jump(function, points[k], values[k], low[k], high[k]) for k in split)
+        cuts = np.array([x or elements.middles[k] for x, k in zip(jumps, split, strict=True)])
         low, high = np.c_[low[split], cuts].ravel(), np.c_[cuts, high[split]].ravel()
         floors = np.repeat(floors[split], 2)
 
     done.sort(key=lambda element: element[0])
     starts, kept, blocks = zip(*done, strict=True)
-    breaks = np.array([*starts, 1.0])
-    total = np.diff(breaks) ** 0.5 @ np.array([float(block.norm()) for block in blocks])
-    jumps = _jumps(breaks, blocks, max(1e3 * tol, 1e-9) * total)
-    corners = tuple(sorted({*start.corners, *jumps}))
-    partition = Partition(tuple(breaks.tolist()), tuple(map(int, kept)), corners)
+    partition = Partition((*map(float, starts), 1.0), tuple(map(int, kept)), (), start.law)
+    total = partition.masses**0.5 @ np.array([float(block.norm()) for block in blocks])
+    breaks_seen = _corners(partition, blocks, max(1e3 * tol, 1e-9) * total)
+    partition = replace(partition, corners=tuple(sorted({*start.corners, *breaks_seen})))
     relative = float(error / max(total, 1e-16 * error)) if error else 0.0
     return Resolved(partition, torch.cat(blocks), float(np.log(peak or 1.0)), relative)
 
 
-def _cut(
+def _jump(
     function: Sampler, points: np.ndarray, values: np.ndarray, low: float, high: float
-) -> float:
-    """Where to split an element: at a jump if its samples show one, or else in the middle."""
-    middle = (low + high) / 2
+) -> float | None:
+    """Where the function jumps in an element, if its samples show that."""
     steps = np.linalg.norm(np.diff(values, axis=0), axis=1)
     k = int(steps.argmax())
     if steps[k] < 4 * max(steps[j] for j in (k - 1, k + 1) if 0 <= j < len(steps)):
-        return middle
+        return None
     height = None
     while points[k + 1] - points[k] > 3e-16:
         points = np.linspace(points[k], points[k + 1], 33)
@@ -135,16 +172,20 @@ def _cut(
         k = int(steps.argmax())
         height = height or steps[k]
         if not steps[k] > height / 2:
-            return middle
+            return None
     cut = round(float(points[k + 1]), 15)
-    return cut if min(cut - low, high - cut) > 1e-12 else middle
+    return cut if min(cut - low, high - cut) > 1e-12 else None
 
 
-def _jumps(breaks: np.ndarray, blocks: tuple[Tensor, ...], least: float) -> list[float]:
+def _corners(partition: Partition, blocks: tuple[Tensor, ...], least: float) -> list[float]:
     """The breaks at which the pieces disagree. Beside a singularity they are too narrow to ask."""
-    if len(blocks) == 1:
-        return []
-    ends, widths = _basis(np.array([0.0, 1.0])), np.diff(breaks)
+    if len(blocks) == 1 or partition.law:
+        return list(partition.breaks[1:-1])
+    ends, breaks, widths = (
+        _basis(np.array([0.0, 1.0])),
+        np.array(partition.breaks),
+        partition.widths,
+    )
     traces = np.array([(ends[:, : len(block)] @ block).numpy() for block in blocks])
     traces /= np.sqrt(widths)[:, None, None]
     steps = np.linalg.norm(traces[1:, 0] - traces[:-1, 1], axis=1)

@@ -34,6 +34,29 @@ class Block(NamedTuple):
     entry: Any
 
 
+class Nodal(NamedTuple):
+    """The entry ``Σ_q test[q, m] values[q, ρ, σ] trial[q, n]`` of a coefficient of high rank. Kept
+    at its quadrature nodes, the product over the bonds costs ``q`` and not ``m n``."""
+
+    test: Tensor
+    values: Tensor
+    trial: Tensor
+
+    def transpose(self, first: int, last: int) -> Nodal:
+        return self._replace(values=self.values.mT)
+
+    def dense(self) -> Tensor:
+        rows = [self.test.T @ (self.trial * own[:, None]) for own in self.values.flatten(1).T]
+        return torch.stack(rows).unflatten(0, self.values.shape[1:]).permute(0, 2, 3, 1)
+
+    def __call__(self, incoming: Tensor, size: int) -> Tensor:
+        """``(ρ, a, s, n) -> (σ, a, s, size)``."""
+        rank, a, s, n = incoming.shape
+        at_nodes = self.trial[:, :n] @ incoming.reshape(-1, n).T
+        mixed = self.values.mT @ at_nodes.view(-1, rank, a * s)
+        return (mixed.flatten(1).T @ self.test[:, :size]).view(-1, a, s, size)
+
+
 @dataclass(frozen=True, eq=False)
 class SparseCore:
     """A core of which most blocks are zero. In an operator, entries are ``(ρ, m, n, σ)``."""
@@ -54,7 +77,8 @@ class SparseCore:
         return SparseCore(self.right, self.left, swapped)
 
     def dense(self, identity: Tensor) -> Tensor:
-        """All blocks as one core ``(r, ..., s)``, given the mode part of the identity."""
+        """All blocks as one core ``(r, ..., s)``, given the mode part of the identity. Larger
+        entries are cut to its size."""
         core = identity.new_zeros(self.left, *identity.shape, self.right)
         for rows, columns, weight, entry in self.blocks:
             if entry is None:
@@ -62,7 +86,8 @@ class SparseCore:
                     weight * identity[..., None]
                 )
             else:
-                core[rows, ..., columns] += weight * entry
+                entry = entry.dense() if isinstance(entry, Nodal) else entry
+                core[rows, ..., columns] += weight * entry[:, *map(slice, identity.shape)]
         return core
 
     def push(self, edge: Tensor, core: Tensor, size: int, mass: Tensor | None = None) -> Tensor:
@@ -76,6 +101,8 @@ class SparseCore:
         for rows, columns, weight, entry in self.blocks:
             if entry is None:
                 part = incoming[rows, :, :, :size] if mass is None else incoming[rows] @ mass.T
+            elif isinstance(entry, Nodal):
+                part = entry(incoming[rows], size)
             elif entry.shape[0] == entry.shape[3] == 1:
                 part = incoming[rows] @ entry[0, :size, : core.shape[1], 0].T
             else:

@@ -6,12 +6,22 @@ from typing import Any
 import torch
 
 from tnpde.core.functions.fields import Field, as_field
+from tnpde.core.spaces.mesh import Mesh
 from tnpde.solver.problems.pde import PDE
 
 
 def check_pde(pde: Any) -> PDE:
     if not isinstance(pde, PDE):
         raise TypeError(f"pde must be a PDE, not {pde!r:.60}.")
+    return pde
+
+
+def check_plain(pde: PDE, what: str) -> PDE:
+    """For what serves only linear problems on a box, without parameters."""
+    extras = {"a mesh": isinstance(pde.domain, Mesh), "parameters": pde.box.random}
+    for name, present in (extras | {"a nonlinearity": pde.nonlinearity}).items():
+        if present:
+            raise ValueError(f"{what} cannot serve a PDE with {name}. Use tn.solve as it comes.")
     return pde
 
 
@@ -26,4 +36,4 @@ def check_sources(sources: Any, pde: PDE) -> list[Field]:
     """A list of sources; one alone is a list of one."""
     single = isinstance(sources, str) or getattr(sources, "ndim", None) == 0
     own = sources if isinstance(sources, Iterable) and not single else [sources]
-    return [as_field(source, pde.domain, f"Source {k}") for k, source in enumerate(own)]
+    return [as_field(source, pde.box, f"Source {k}") for k, source in enumerate(own)]

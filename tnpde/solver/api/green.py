@@ -16,12 +16,13 @@ from tnpde.core.spaces.features import Combination, Features
 from tnpde.core.tensors import export
 from tnpde.core.tensors.plans import shared
 from tnpde.core.tensors.train import Train
+from tnpde.solver.api.arguments import check_plain
 from tnpde.solver.api.methods import Prepared
 from tnpde.solver.galerkin.adaptive import Report
 from tnpde.solver.galerkin.kernel import kernel
 from tnpde.solver.galerkin.refit import certificate, certified_error
 from tnpde.solver.galerkin.system import System
-from tnpde.solver.learning.loop import progress_bar
+from tnpde.solver.learning.loop import reporting
 
 
 class Green:
@@ -45,8 +46,8 @@ class Green:
         """The solution for a source, or a list of them for a list. If one of a list fails, the
         error's ``best`` is the list up to and with that one."""
         if not isinstance(source, list | tuple):
-            return self._one(as_field(source, self.pde.domain, "The source"))
-        fields = [as_field(own, self.pde.domain, f"Source {k}") for k, own in enumerate(source)]
+            return self._one(as_field(source, self.pde.box, "The source"))
+        fields = [as_field(own, self.pde.box, f"Source {k}") for k, own in enumerate(source)]
         results: list[Function] = []
         for field in fields:
             try:
@@ -56,12 +57,7 @@ class Green:
         return results
 
     def _one(self, source: Field) -> Function:
-        with progress_bar(self._progress, None, "refine") as bar:
-
-            def report(estimate: float) -> None:
-                bar.set_postfix(error=f"{estimate:.1e}", refresh=False)
-                bar.update()
-
+        with reporting(self._progress, "refine") as report:
             return self._solve(source, report)
 
     def kernel(self, x: Any, y: Any) -> Tensor:
@@ -70,11 +66,13 @@ class Green:
         The operator must be a sum of one-axis operators with a positive spectrum. The values
         carry no gradients.
         """
+        check_plain(self.pde, "kernel")
         like = torch.from_numpy(np.zeros(1))
-        first, second = paired(*(self.pde.domain.to_unit(p, like).detach() for p in (x, y)))
+        first, second = paired(*(self.pde.box.to_unit(p, like).detach() for p in (x, y)))
         return kernel(self._prepared.solver().hierarchy, first.numpy(), second.numpy(), self.tol)
 
     def _system(self) -> System:
+        check_plain(self.pde, "An operator train")
         solver = self._prepared.solver()
         return solver.hierarchy.levels(solver.meshes).fine
 
@@ -158,7 +156,7 @@ class LearnedGreen(Green):
         export.check_format(format)
         trunk, branch = self.model.trunk, self.model.branch
         cores = [head.transpose(0, 2) for head in list(trunk.heads)[::-1]] + list(branch.heads)
-        log_scale = trunk.log_scale + branch.log_scale - self.pde.domain.log_volume
+        log_scale = trunk.log_scale + branch.log_scale - self.pde.box.log_volume
         train = Train.of([core.detach() for core in cores], log_scale)
         return export.to_cp(train) if format == "cp" else export.to_tt(train)
 

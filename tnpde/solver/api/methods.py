@@ -12,13 +12,23 @@ from tnpde.core.functions.fields import Field
 from tnpde.core.functions.function import Function
 from tnpde.core.limits import Deadline
 from tnpde.core.spaces.features import Features
+from tnpde.core.spaces.mesh import Mesh
+from tnpde.solver.api.arguments import check_plain
 from tnpde.solver.galerkin.adaptive import Report, Solver
 from tnpde.solver.galerkin.families import Family, Neural, Sized
 from tnpde.solver.galerkin.refit import solve_in, unsuitable
+from tnpde.solver.meshed.solver import solve_on_mesh
 from tnpde.solver.problems.pde import PDE
 
-SECONDS_TO_SOLVE = 90.0
-SECONDS_TO_LEARN = 280.0
+SHORT_LIMIT, LONG_LIMIT = 90.0, 280.0  # seconds
+
+
+def check_limits(time_limit: Any, **counts: Any) -> None:
+    for name, count in counts.items():
+        if count is not None and not (hasattr(count, "__index__") and count >= 1):
+            raise ValueError(f"{name} must be a positive integer, not {count!r}.")
+    if time_limit is not None and not time_limit > 0:
+        raise ValueError(f"time_limit must be a positive number of seconds, not {time_limit!r}.")
 
 
 @runtime_checkable
@@ -48,7 +58,8 @@ class Galerkin:
     groups : list of list of int, optional
         The axes of each core, up to three, for features other than the default.
     time_limit : float, optional
-        Seconds after which a call gives up: by default 90 for one source, and 280 to learn.
+        Seconds after which a call gives up: by default 90 for one source, and 280 with
+        parameters and for the other verbs.
     """
 
     features: Family | Callable[[int], Features] | None = None
@@ -66,14 +77,7 @@ class Galerkin:
                 f"features must be Neural(), or a callable from a size to Features, not "
                 f"{self.features!r:.60}."
             )
-        if self.max_rank is not None and not (
-            hasattr(self.max_rank, "__index__") and self.max_rank >= 1
-        ):
-            raise ValueError(f"max_rank must be a positive integer, not {self.max_rank!r}.")
-        if self.time_limit is not None and not self.time_limit > 0:
-            raise ValueError(
-                f"time_limit must be a positive number of seconds, not {self.time_limit!r}."
-            )
+        check_limits(self.time_limit, max_rank=self.max_rank)
 
     def prepare(self, pde: PDE, tol: float, device: torch.device, seed: int) -> Prepared:
         return Prepared(self, pde, tol, device, seed)
@@ -86,14 +90,17 @@ class Prepared:
         self, method: Galerkin, pde: PDE, tol: float, device: torch.device, seed: int
     ) -> None:
         self.method, self.pde, self.tol, self.device, self.seed = method, pde, tol, device, seed
-        self.groups = pde.domain.groups(method.groups)
+        self.groups = pde.box.groups(method.groups)
         if method.features is None and method.groups is not None:
             raise ValueError("groups needs features of several axes, such as features=Neural().")
-        if reason := unsuitable(pde, self.groups):
-            raise ValueError(reason)
+        if method.features is not None:
+            check_plain(pde, "Features other than the default")
+            if reason := unsuitable(pde, self.groups):
+                raise ValueError(reason)
         self._solver: Solver | None = None
 
-    def deadline(self, default: float = SECONDS_TO_SOLVE) -> Deadline:
+    def deadline(self, long: bool = False) -> Deadline:
+        default = LONG_LIMIT if long or self.pde.box.random else SHORT_LIMIT
         return Deadline(self.method.time_limit or default)
 
     def solver(self, deadline: Deadline | None = None) -> Solver:
@@ -108,6 +115,9 @@ class Prepared:
 
     def __call__(self, source: Field, report: Report) -> Function:
         deadline, features = self.deadline(), self.method.features
+        if isinstance(self.pde.domain, Mesh):
+            settings = self.tol, self.method.max_rank, self.device, self.seed
+            return solve_on_mesh(self.pde, source, *settings, deadline, report)
         if features is None:
             return self.solver(deadline).solve(source, self.tol, deadline, report)
         family = features if isinstance(features, Family) else Sized(features)

@@ -13,13 +13,15 @@ from tnpde.core.functions.fields import Field
 from tnpde.core.kernels.low_rank import DecGreenNetTT, LowRank
 from tnpde.core.kernels.model import Model
 from tnpde.core.limits import AccuracyError
-from tnpde.solver.api.arguments import check_device, check_pde, check_sources
-from tnpde.solver.api.methods import SECONDS_TO_LEARN, Galerkin, Prepared
+from tnpde.solver.api.arguments import check_device, check_pde, check_plain, check_sources
+from tnpde.solver.api.methods import Galerkin, Prepared
+from tnpde.solver.api.sampling import NaturalGradient
 from tnpde.solver.galerkin.refit import certificate
 from tnpde.solver.learning.descent import Factory, GaussNewton, GaussNewtonSteps, TorchSteps
 from tnpde.solver.learning.heads import Alternating, HeadSteps, why_not
-from tnpde.solver.learning.loop import Callback, History, run
+from tnpde.solver.learning.loop import Callback, History, Stepper, run
 from tnpde.solver.learning.losses import Energy, Loss, Objective, Residual
+from tnpde.solver.learning.natural.operators import NaturalSteps
 from tnpde.solver.problems.pde import PDE
 
 _SECOND_ORDER = 20_000  # about the parameters, up to which Gauss-Newton is the default
@@ -33,7 +35,8 @@ class Training:
     ----------
     optimizer : optional
         ``Alternating()``, ``GaussNewton()``, or a callable from parameters to a torch optimiser,
-        such as ``torch.optim.Adam``. The default is the first of these that suits the model.
+        such as ``torch.optim.Adam``; the default is the first of these that suits the model. Or
+        ``NaturalGradient()``.
     loss : Residual or Energy, optional
     steps : int, optional
         The most steps to take.
@@ -43,18 +46,22 @@ class Training:
         Each is given the history after every step, and stops training by returning true.
     """
 
-    optimizer: Alternating | GaussNewton | Factory | None = None
+    optimizer: Alternating | GaussNewton | NaturalGradient | Factory | None = None
     loss: Loss | None = None
     steps: int | None = None
     patience: int | None = None
     callbacks: Sequence[Callback] = field(default_factory=tuple)
 
     def __post_init__(self) -> None:
-        named = isinstance(self.optimizer, Alternating | GaussNewton | None)
-        if not (named or callable(self.optimizer)) or self.optimizer in (Alternating, GaussNewton):
+        named = isinstance(self.optimizer, Alternating | GaussNewton | NaturalGradient | None)
+        if not (named or callable(self.optimizer)) or self.optimizer in (
+            Alternating,
+            GaussNewton,
+            NaturalGradient,
+        ):
             raise TypeError(
-                f"optimizer must be Alternating(), GaussNewton() or a callable from parameters to "
-                f"a torch optimiser, not {self.optimizer!r:.60}."
+                f"optimizer must be Alternating(), GaussNewton(), NaturalGradient() or a callable "
+                f"from parameters to a torch optimiser, not {self.optimizer!r:.60}."
             )
         if not isinstance(self.loss, Residual | Energy | None):
             raise TypeError(f"loss must be Residual() or Energy(), not {self.loss!r:.60}.")
@@ -69,7 +76,7 @@ def train(
     sources: Any,
     data: Any = None,
     *,
-    method: Training | None = None,
+    method: Training | NaturalGradient | None = None,
     device: Any = None,
     progress: bool | None = None,
     seed: int = 0,
@@ -79,16 +86,14 @@ def train(
     ``data`` are measurements, each ``(source, points, values)`` or ``(source, solution)``. With
     no ``sources``, the model learns from them alone.
     """
-    fields, data, method = (
-        check_sources(sources, check_pde(pde)),
-        list(data or ()),
-        method or Training(),
-    )
+    pde = check_plain(check_pde(pde).bound({}), "train")
+    fields, data = check_sources(sources, pde), list(data or ())
+    method = Training(method) if isinstance(method, NaturalGradient) else method or Training()
     if not isinstance(model, Model) or not isinstance(method, Training):
         wrong = method if isinstance(model, Model) else model
         raise TypeError(f"train takes a tnpde model and method=Training(...), not {wrong!r:.60}.")
-    if model.box != pde.domain:
-        raise ValueError(f"The model lives on {model.box}, but the PDE on {pde.domain}.")
+    if model.box != pde.box:
+        raise ValueError(f"The model lives on {model.box}, but the PDE on {pde.box}.")
     if not (fields or data):
         raise ValueError("There are no sources and no data to train on.")
     if device is not None:
@@ -108,9 +113,7 @@ def train(
     if isinstance(optimizer, Alternating):
         assert isinstance(model, DecGreenNetTT)
         prepared = Galerkin().prepare(pde, optimizer.aim(model) / 10, model.like.device, seed)
-        heads = HeadSteps(
-            model, prepared.solver(), fields, optimizer, prepared.deadline(SECONDS_TO_LEARN)
-        )
+        heads = HeadSteps(model, prepared.solver(), fields, optimizer, prepared.deadline(long=True))
         history = loop(heads)
         history.error = heads.error
         return history
@@ -120,11 +123,14 @@ def train(
     objective = Objective(
         model, prepared.solver().form, fields, data, method.loss or Residual(), seed
     )
-    history = loop(
-        GaussNewtonSteps(objective, optimizer)
-        if isinstance(optimizer, GaussNewton)
-        else TorchSteps(objective, optimizer)
-    )
+    stepper: Stepper
+    if isinstance(optimizer, NaturalGradient):
+        stepper = NaturalSteps(objective, optimizer, seed)
+    elif isinstance(optimizer, GaussNewton):
+        stepper = GaussNewtonSteps(objective, optimizer)
+    else:
+        stepper = TorchSteps(objective, optimizer)
+    history = loop(stepper)
     history.measure = _measure(model, prepared, fields, seed)
     return history
 

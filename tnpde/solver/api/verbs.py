@@ -11,9 +11,9 @@ from typing import Any
 from tnpde.core.functions.function import Function
 from tnpde.core.kernels.low_rank import DecGreenNetTT
 from tnpde.core.limits import AccuracyError, check_tol
-from tnpde.solver.api.arguments import check_device, check_pde, check_sources
+from tnpde.solver.api.arguments import check_device, check_pde, check_plain, check_sources
 from tnpde.solver.api.green import Green, LearnedGreen
-from tnpde.solver.api.methods import SECONDS_TO_LEARN, Galerkin, Method, Prepared
+from tnpde.solver.api.methods import Galerkin, Method, Prepared
 from tnpde.solver.galerkin.families import Neural
 from tnpde.solver.galerkin.refit import shortfall
 from tnpde.solver.learning.heads import Alternating, HeadSteps
@@ -31,7 +31,7 @@ def green(
     seed: int = 0,
 ) -> Green:
     """The Green's function of a PDE, for every source."""
-    arguments = check_pde(pde), check_tol(tol), check_device(device), seed
+    arguments = check_pde(pde).bound({}), check_tol(tol), check_device(device), seed
     if not (method is None or (isinstance(method, Method) and not isinstance(method, type))):
         raise TypeError(f"method must be a Method such as Galerkin(), not {method!r:.60}.")
     solver = (method or Galerkin()).prepare(*arguments)
@@ -72,11 +72,8 @@ def learn(
     It chooses the ranks and the widths. ``G.model`` is the trained ``DecGreenNetTT``, and ``G``
     raises for a source on which that misses ``tol``.
     """
-    fields, tol, method = (
-        check_sources(sources, check_pde(pde)),
-        check_tol(tol),
-        method or Galerkin(),
-    )
+    pde = check_plain(check_pde(pde).bound({}), "learn")
+    fields, tol, method = check_sources(sources, pde), check_tol(tol), method or Galerkin()
     if not fields:
         raise ValueError("sources is empty; learn needs at least one.")
     features = (method.features or Neural()) if isinstance(method, Galerkin) else None
@@ -86,7 +83,7 @@ def learn(
     hidden = None if features.width is None else [features.width]
     model = DecGreenNetTT(pde, groups=prepared.groups, hidden=hidden, seed=seed).to(prepared.device)
     model.impose(pde.boundary.zero_faces)
-    deadline = prepared.deadline(SECONDS_TO_LEARN)
+    deadline = prepared.deadline(long=True)
     stepper = HeadSteps(
         model, prepared.solver(deadline), fields, Alternating(tol, features.trained), deadline
     )

@@ -21,11 +21,11 @@ from tnpde.solver.problems.weak_form import WeakForm
 
 Report = Callable[[float], None]  # is told each new error estimate
 
-_SAFETY = 2.0  # covers the richer space's error as long as that is at most 0.9 of the other's
+SAFETY = 2.0  # covers the richer space's error as long as that is at most 0.9 of the other's
 _MAX_STEPS = 60
-_MAX_RANK = 256
+MAX_RANK = 256
 _KEPT_SIZE = 500  # a larger mesh serves one source, and would slow down the next
-_RESONANCE = (
+RESONANCE = (
     "the problem is at or near a resonance, where the operator has an eigenvalue of zero and no "
     "unique solution. Change the reaction or the domain"
 )
@@ -48,8 +48,10 @@ class Solver:
         deadline: Deadline,
     ) -> None:
         self.pde, self.device, self.seed = pde, device, seed
-        self.max_rank, self.max_diagonal_rank = max_rank or _MAX_RANK, max_rank or math.inf
-        self._prepare(max(tol, MIN_TOLERANCE), max(tol / 1e3, 1e-14), deadline)
+        self.max_rank, self.max_diagonal_rank = max_rank or MAX_RANK, max_rank or math.inf
+        # The ranks of a random coefficient grow quickly with its accuracy, and the cost with them.
+        data_tol = tol / (20 if pde.box.random else 1e3)
+        self._prepare(max(tol, MIN_TOLERANCE), max(data_tol, 1e-14), deadline)
 
     def _prepare(self, tol: float, data_tol: float, deadline: Deadline) -> None:
         self.data_tol = data_tol
@@ -93,7 +95,11 @@ class _Run:
             self._check_resonance(solver.hierarchy.levels(meshes))
             self.best = Function.of(solver.form.box, source.to(solver.device))
             return self.best
-        latest, estimates, inner = None, [math.inf] * 6, max(tol / 12, 1e-4)
+        # Over parameters the singular values fall slowly, and each digit to spare is dear.
+        least, first, lead = (
+            (tol / 4, 1e-3, 50) if solver.form.box.random else (tol / 12, 1e-4, 300)
+        )
+        latest, estimates, inner = None, [math.inf] * 6, max(least, first)
         for _ in range(_MAX_STEPS):
             if (
                 size := max(mesh.size for mesh in meshes)
@@ -112,7 +118,7 @@ class _Run:
                 source, load, latest, inner, solver.max_rank, self.deadline
             )
             fixed = sensitivity(levels.fine, source, compared.log_norm)
-            estimate = _SAFETY * compared.gap + compared.algebraic + fixed.total
+            estimate = SAFETY * compared.gap + compared.algebraic + fixed.total
             estimate = estimate if math.isfinite(estimate) else math.inf
             latest = compared.function.with_estimate(estimate)
             result = self._centred(latest, source) if solver.form.floating and swept else latest
@@ -128,10 +134,10 @@ class _Run:
                 source, meshes = self._sharpened(fixed, source, meshes)
                 continue
             self._check_progress(compared, levels, estimates)
-            if not swept or compared.gap > 3 * inner or inner <= tol / 12:
-                target = max(tol / 8, inner if swept else 0.0)
+            if not swept or compared.gap > 3 * inner or inner <= least:
+                target = max(tol / 8, inner if swept and inner > least else 0.0)
                 meshes = solver.hierarchy.refined(meshes, latest, target)
-            inner = max(tol / 12, min(inner, compared.gap / 300))
+            inner = max(least, min(inner, compared.gap / lead))
         raise _Stopped("refinement did not converge. Loosen tol")
 
     def _prepared(self, meshes: Sequence[Mesh]) -> tuple[Separated, list[Mesh]]:
@@ -156,12 +162,14 @@ class _Run:
     def _centred(self, solution: Function, source: Separated) -> Function:
         """A floating problem's solution with zero mean. The system puts any part of the source
         that has no solution into the mean."""
-        form, mean = self.solver.form, solution.separated.mean()
-        excess = mean * self.solver.hierarchy.layout.anchor
-        certain = abs(mean) > 10 * solution.error_estimate * math.exp(solution.separated.log_norm)
+        form = self.solver.form
+        mean = solution.separated.integrated(form.box.space)
+        size = math.copysign(math.exp(mean.log_norm), mean.mean())
+        excess = size * self.solver.hierarchy.layout.anchor
+        certain = abs(size) > 10 * solution.error_estimate * math.exp(solution.separated.log_norm)
         if certain and abs(excess) > self.tol * math.exp(data_size(form, source)[0]):
             raise no_solution(form.pde.sign * excess)
-        return solution - mean
+        return solution - Function.of(form.box, replace(mean, error=0.0))
 
     def _sharpened(
         self, fixed: Sensitivity, source: Separated, meshes: Sequence[Mesh]
@@ -172,7 +180,7 @@ class _Run:
             near = (
                 fixed.rounding > 1e-12 and solver.hierarchy.levels(meshes).fine.spectrum.lowest < 0
             )
-            raise _Stopped(_RESONANCE if near else "float64 rounding allows no more. Loosen tol")
+            raise _Stopped(RESONANCE if near else "float64 rounding allows no more. Loosen tol")
         if fixed.source > fixed.operator:
             name, error, asked = self.field.name, source.error, self.request.tol
             self.request = replace(self.request, tol=max(error * tol / fixed.source / 10, 1e-14))
@@ -204,13 +212,13 @@ class _Run:
         if not (form.separable and form.symmetric) or spectrum.lowest > spectrum.scale / 2:
             return True
         if spectrum.gap <= max(4e-16 / min(self.tol, 1e-3), 1e-14) * spectrum.scale:
-            raise _Stopped(_RESONANCE)
+            raise _Stopped(RESONANCE)
         return abs(levels.coarse.spectrum.gap - spectrum.gap) < spectrum.gap / 2
 
     def _check_progress(self, compared: Comparison, levels: Levels, estimates: list[float]) -> None:
         spectrum = levels.fine.spectrum
         indefinite = spectrum.lowest < 0 and not self.solver.form.floating
-        hint = f"; or {_RESONANCE}" if indefinite else ""
+        hint = f"; or {RESONANCE}" if indefinite else ""
         if self.deadline.passed:
             raise _Stopped(self.deadline.complaint + hint)
         if compared.obstacle:

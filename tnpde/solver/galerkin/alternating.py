@@ -239,6 +239,8 @@ def _affordable_ranks(equations: Equations) -> list[int]:
     width = max(core.right for core in equations.operator)
     entries = MAX_BYTES / 8 / max(4 * width, 2 * len(sizes))
     inner = [math.inf, *(math.sqrt(entries / n) / 1.5 for n in sizes[1:-1]), math.inf]
+    for end, site in ((0, 1), (-1, -2)) if len(sizes) > 2 else ():  # an end limits its own bond
+        inner[site] = max(inner[site], entries / (sizes[site] * sizes[end]) / 1.5)
     return [max(8, int(min(a, b, 10**6))) for a, b in pairwise(inner)][: len(sizes) - 1]
 
 

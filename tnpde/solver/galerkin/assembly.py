@@ -1,7 +1,7 @@
 """Weak forms as trains of matrices."""
 
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from tnpde.core.spaces.box import Groups
 from tnpde.core.spaces.features import Features
 from tnpde.core.spaces.grids import gauss_rule
 from tnpde.core.spaces.partition import CONSTANT, integrating
-from tnpde.core.tensors.operators import SparseCore, Strand, weave
+from tnpde.core.tensors.operators import Nodal, SparseCore, Strand, weave
 from tnpde.solver.problems.weak_form import MEAN, Factor, WeakTerm
 
 
@@ -54,10 +54,10 @@ def assemble(
 ) -> list[SparseCore]:
     """A pattern with its matrices. The blocks that it leaves as the identity stand for the mass
     matrix, which is the identity where the features are orthonormal."""
-    known: dict[Hashable, Tensor] = {}
+    known: dict[Hashable, Any] = {}
 
     def fill(core: SparseCore, test: Features, trial: Features) -> SparseCore:
-        def entry(label: Label) -> Tensor:
+        def entry(label: Label) -> Any:
             key = (label, id(test), id(trial))
             if key not in known:
                 known[key] = site_matrix(label, test, trial, like)
@@ -68,7 +68,7 @@ def assemble(
     return list(map(fill, cores, tests, trials))
 
 
-def site_matrix(label: Label, test: Features, trial: Features, like: Tensor) -> Tensor:
+def site_matrix(label: Label, test: Features, trial: Features, like: Tensor) -> Any:
     """The block ``(ρ, m, n, σ)`` of one label, by a quadrature that is exact for it."""
     coefficient, factors = label
     own = [CONSTANT] * test.dim if coefficient is None else coefficient.partitions
@@ -88,5 +88,7 @@ def site_matrix(label: Label, test: Features, trial: Features, like: Tensor) -> 
     values = weights[None, :, None]
     if coefficient is not None:
         values = values * coefficient.at(nodes)[0]
-    rows = [left.T @ (right * column[:, None]) for column in values.mT.flatten(0, 1)]
-    return torch.stack(rows).unflatten(0, label.ranks).permute(0, 2, 3, 1)
+    block, (r, s) = Nodal(left, values.transpose(0, 1).contiguous(), right), label.ranks
+    size = left.shape[1]
+    cheaper = r * s >= 64 and 2 * len(nodes) * (r * s + (r + s) * size) < r * s * size**2
+    return block if cheaper else block.dense()

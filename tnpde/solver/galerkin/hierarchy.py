@@ -12,7 +12,7 @@ from torch import Tensor
 from tnpde.core.functions.function import Function
 from tnpde.core.functions.separated import Separated
 from tnpde.core.limits import MAX_FEATURES, AccuracyError
-from tnpde.core.spaces.basis import Basis, Constraints
+from tnpde.core.spaces.basis import Basis, Constraints, Plain
 from tnpde.core.spaces.features import Combination
 from tnpde.core.spaces.partition import Partition
 from tnpde.core.spaces.resolve import resolve
@@ -20,7 +20,7 @@ from tnpde.core.tensors.plans import shared
 from tnpde.core.tensors.profiles import profiles
 from tnpde.core.tensors.rounding import rounded, triangle
 from tnpde.solver.galerkin.levels import Levels, Tuning
-from tnpde.solver.galerkin.meshes import Elements, Mesh, Modes
+from tnpde.solver.galerkin.meshes import Elements, Mesh, Modes, Pieces
 from tnpde.solver.galerkin.system import Layout, System
 from tnpde.solver.problems.splitting import AxisForm
 from tnpde.solver.problems.weak_form import WeakForm
@@ -48,6 +48,9 @@ class Hierarchy:
 
     def _first_mesh(self, own: AxisForm, axis: int, depth: float) -> Mesh:
         """What the operator alone says: where its layers are, and how short its waves."""
+        if axis not in self.form.box.space:
+            degree = 1 if axis in self.form.box.random else 5
+            return Pieces(Partition(degrees=(degree,), law=self.form.box.laws[axis]))
         coupling = (c for _, c, _ in self.form.terms if c is not None and not self.form.separable)
         parts = (
             c.partitions[c.axes.index(axis)]
@@ -130,6 +133,8 @@ class Hierarchy:
         return result
 
     def _basis(self, mesh: Mesh, constraints: Constraints) -> Basis:
+        if isinstance(mesh, Pieces):
+            return Plain(mesh.features(), self.device)
         return Basis(mesh.features(), constraints, self.device)
 
     def system(self, meshes: Sequence[Mesh]) -> System:

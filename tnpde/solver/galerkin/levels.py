@@ -92,6 +92,8 @@ class Levels:
         form, spectrum = self.form, self.fine.spectrum
         if not form.separable or load.lift is not None or not spectrum.decay:
             return None
+        if form.floating and form.box.random:
+            return None  # the source must be compatible for each parameter, which sweeps check
         if form.box.dim <= 3 and spectrum.skewness > STRONG_ADVECTION:
             return None  # a moving front takes many times, and here the sweeps are short
         right = Train.stack(load.volume).mapped([axis.rotation for axis in self._axes])

@@ -55,9 +55,7 @@ class LocalSystem:
             if not left or size > _DIRECT_IF_NEEDED:
                 return update, left
         n = residual.shape[1]
-        dense = self.core.filled(lambda block: block[:, :n, :n]).dense(
-            torch.diag(residual.new_ones(n))
-        )
+        dense = self.core.dense(torch.diag(residual.new_ones(n)))
         matrix = contract("pab,pmnq,qcd->amcbnd", self.left, dense, self.right).reshape(size, size)
         scale = matrix.abs().amax(1).rsqrt()  # for the pivoting's sake: the matrix is graded
         update = torch.linalg.solve_ex(matrix * scale * scale[:, None], residual.flatten() * scale)[

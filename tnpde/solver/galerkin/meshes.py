@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -70,15 +71,7 @@ class Elements:
         corners = np.array([corner for part in data for corner in part.corners])
         start = self._with_breaks(corners, corners=True).partition
 
-        def values(t: np.ndarray) -> np.ndarray:
-            x = torch.from_numpy(t)
-            return torch.cat([legendre.evaluate(p, x) @ c for p, c in data.items()], 1).numpy()
-
-        middles = [
-            np.array(part.breaks[:-1]) + part.widths * s for part in data for s in (0.3, 0.7)
-        ]
-        found = resolve(values, tol, start, np.concatenate(middles), _MAX_DEGREE, 1e3 * MIN_WIDTH)
-        return replace(self, partition=replace(found.partition, corners=start.corners))
+        return replace(self, partition=_seeing(start, data, tol))
 
     def refined(self, richer: Mesh, profile: Tensor, tol: float) -> Mesh:
         """Refined where it misses more than ``tol`` of a solution in the enriched space, and at
@@ -108,6 +101,16 @@ class Elements:
             pieces += [(low + cut * own.widths[k], new) for cut, new in cuts]
         breaks, degrees = zip(*pieces, strict=True)
         return replace(self, partition=Partition((*map(float, breaks), 1.0), degrees, own.corners))
+
+
+def _seeing(start: Partition, data: Profiles, tol: float) -> Partition:
+    def values(t: np.ndarray) -> np.ndarray:
+        x = torch.from_numpy(t)
+        return torch.cat([legendre.evaluate(p, x) @ c for p, c in data.items()], 1).numpy()
+
+    middles = [np.array(part.breaks[:-1]) + part.widths * s for part in data for s in (0.3, 0.7)]
+    found = resolve(values, tol, start, np.concatenate(middles), _MAX_DEGREE, 1e3 * MIN_WIDTH)
+    return replace(found.partition, corners=start.corners)
 
 
 def _improve(
@@ -180,4 +183,51 @@ class Modes:
         return replace(self, count=count) if count <= _MAX_MODES else self.fallback
 
 
-Mesh = Elements | Modes
+@dataclass(frozen=True)
+class Pieces:
+    """Piecewise polynomials that may jump, orthonormal for their law: the space of a parameter,
+    or of time. Most parameters matter little, so these start small and grow only on need."""
+
+    partition: Partition
+
+    @property
+    def size(self) -> int:
+        return self.partition.size
+
+    def features(self) -> Features:
+        return legendre_on(self.partition)
+
+    def enriched(self) -> Pieces:
+        # By two at least: an even function gains nothing from an odd degree.
+        return Pieces(self.partition.with_degrees(lambda degree: degree + 2 + degree // 5))
+
+    def resolving(self, data: Profiles, tol: float) -> Pieces:
+        corners = (corner for part in data for corner in part.corners)
+        return Pieces(_seeing(union(self.partition, Partition.at(corners)), data, tol))
+
+    def refined(self, richer: Mesh, profile: Tensor, tol: float) -> Pieces:
+        assert isinstance(richer, Pieces)
+        own, pieces = self.partition, []
+        blocks = profile.split([degree + 1 for degree in richer.partition.degrees])
+        target = tol / math.sqrt(len(blocks))
+        for (low, high), degree, block in zip(
+            pairwise(own.breaks), own.degrees, blocks, strict=True
+        ):
+            tail = float(block[degree + 1 :].norm())
+            if tail <= target:
+                pieces.append((low, degree))
+            elif degree < 6 or (own.law and degree < 24):
+                fall = min(tail / max(float(block[max(degree - 1, 0) :].norm()), tail), 0.5) ** 0.5
+                more = math.ceil(math.log(target / tail) / math.log(fall))
+                pieces.append((low, degree + min(more, 2 + degree // 2)))
+            elif own.law:
+                pieces += [(low, 12), (float(own.law.recurrence(low, high, 1).a[0]), 12)]
+            else:
+                singular = [end in (0, 1, *own.corners) for end in (low, high)]
+                cuts = _improve(block, degree, tail / target, singular, high - low)
+                pieces += [(low + cut * (high - low), new) for cut, new in cuts]
+        breaks, degrees = zip(*pieces, strict=True)
+        return Pieces(replace(own, breaks=(*map(float, breaks), 1.0), degrees=degrees))
+
+
+Mesh = Elements | Modes | Pieces

@@ -172,7 +172,7 @@ def solve_in(
         (free,) = refit.solutions(system, tol / 20, deadline)
         lift, whole = system.load(refit.sources[0]).lift, system.padded(free)
         whole = whole if lift is None else rounded(Train.stack([whole, lift]), tol / 100)
-        result = Function(solver.pde.domain, shared(Combination, features, heads), whole, groups)
+        result = Function(solver.pde.box, shared(Combination, features, heads), whole, groups)
         result = result.with_estimate(certified_error(result, reference, tol))
         if result.error_estimate <= tol:
             return result

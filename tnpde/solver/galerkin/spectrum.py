@@ -26,9 +26,10 @@ class Spectrum:
         self.values = {p: np.sort(p.values.cpu().numpy()) for p in self.counts}
         self.lowest = sum(n * self.values[p][0] for p, n in self.counts.items())
         self.highest = sum(n * abs(self.values[p]).max() for p, n in self.counts.items())
-        self.spacing = min(np.ptp(values[:3]) or math.inf for values in self.values.values())
+        spatial = [self.values[p] for p in set(pencils[: len(form.box.space)])]
+        self.spacing = min(np.ptp(values[:3]) or math.inf for values in spatial)
         if self.form.floating and self.form.symmetric:
-            self.lowest = min(values[1] for values in self.values.values())
+            self.lowest = min(values[1] for values in spatial)
         # The size of what cancels in an eigenvalue near zero.
         self.scale = sum(n * abs(self.values[p][0]) for p, n in self.counts.items())
         if self.lowest < self.spacing:

@@ -41,7 +41,7 @@ class Layout:
         """For a floating problem, the eigenvalue that constants are given: about the next one."""
         sizes = (
             sum(w * (c.mean() if c else 1) for w, c, (factor,) in axis.terms if factor.test)
-            for axis in set(self.axes)
+            for axis in set(self.axes[: len(self.form.box.space)])
         )
         return math.pi**2 * min(sizes)
 
@@ -49,7 +49,7 @@ class Layout:
     def pattern(self) -> list[SparseCore]:
         terms = list(self.form.terms)
         if self.form.floating:
-            means = tuple(Factor(axis, side=MEAN) for axis in range(self.form.box.dim))
+            means = tuple(Factor(axis, side=MEAN) for axis in self.form.box.space)
             terms.append(WeakTerm(self.anchor, None, means))
         return pattern(terms, self.groups)
 
@@ -126,7 +126,7 @@ class System:
     def _layers(self) -> list[dict[Face, Tensor]]:
         # Layers this thin leave the rest of the solution about as large as the whole of it. With
         # wide ones the two could differ by a factor that is exponential in the dimension.
-        return self._extensions(1 / (4 * self.form.box.dim))
+        return self._extensions(1 / (4 * len(self.form.box.space)))
 
     def _interior(self, extensions: list[dict[Face, Tensor]], sites: Sequence[Site]) -> Around:
         """Each site less its boundary layers, and with them: an interpolant at the fixed faces."""
@@ -210,6 +210,8 @@ def site_pencil(forms: Sequence[AxisForm], basis: Basis) -> Pencil:
     """The one-axis operators of a group, on the free functions of its basis."""
 
     def matrix(terms: list[WeakTerm]) -> Tensor:
+        if not terms:
+            return basis.matrix.new_zeros(basis.free, basis.free)
         (core,) = assemble(
             pattern(terms, (tuple(range(basis.dim)),)), [basis], [basis], basis.matrix
         )

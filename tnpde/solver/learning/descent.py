@@ -90,21 +90,37 @@ class _Row(nn.Module):
         return row.residuals(self.model, codes)[0]
 
 
-class GaussNewtonSteps(_Descent):
-    steps, every, patience = 150, 2, 12
+class Linearisation(_Descent):
+    """What the steps have in common that use the Jacobian of a batch's rows."""
 
-    def __init__(self, objective: Objective, options: GaussNewton) -> None:
-        super().__init__(objective, rows_only=True)
-        self.damping, self._scale = options.damping, 0.0
-        rows = sum(own.targets.numel() for own in objective.draw(rows_only=True).rows)
+    def __init__(self, objective: Objective, energy: bool = False) -> None:
+        super().__init__(objective, rows_only=not energy)
+        batch = objective.norm_rows() if energy else objective.draw(rows_only=True)
+        rows = sum(own.targets.numel() for own in batch.rows)
         columns = sum(p.numel() for p in self.parameters.values())
         if 8 * rows * columns > MAX_BYTES:
             raise ValueError(
-                f"Gauss-Newton needs a Jacobian of {rows:,} by {columns:,}, past the memory limit. "
+                f"This step needs a Jacobian of {rows:,} by {columns:,}, past the memory limit. "
                 f"Use fewer points, smaller networks or a torch optimiser."
             )
 
-    def _linearised(self, batch: Batch) -> tuple[Tensor, Tensor]:
+    def residuals(self, batch: Batch) -> Tensor:
+        with torch.no_grad():
+            codes = self.model.encode(self.objective.prepared)
+            return torch.cat([rows.residuals(self.model, codes).flatten() for rows in batch.rows])
+
+    @torch.enable_grad()
+    def gradient(self, batch: Batch) -> Tensor:
+        own = list(self.parameters.values())
+        return parameters_to_vector(
+            [
+                g.contiguous()
+                for g in torch.autograd.grad(self.objective(batch), own, materialize_grads=True)
+            ]
+        )
+
+    @torch.enable_grad()
+    def linearised(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The residuals and their Jacobian. The sources enter only through their few codes, so
         the branch is differentiated once and not for each row."""
         codes = self.model.encode(self.objective.prepared)
@@ -143,10 +159,17 @@ class GaussNewtonSteps(_Descent):
             blocks.append(torch.cat(parts, 1))
         return torch.cat(residuals), torch.cat(blocks)
 
+
+class GaussNewtonSteps(Linearisation):
+    steps, every, patience = 150, 2, 12
+
+    def __init__(self, objective: Objective, options: GaussNewton) -> None:
+        super().__init__(objective)
+        self.damping, self._scale = options.damping, 0.0
+
     def step(self) -> float:
         batch = self.objective.draw(rows_only=True)
-        with torch.enable_grad():
-            residual, jacobian = self._linearised(batch)
+        residual, jacobian = self.linearised(batch)
         loss, start = float(residual.square().sum()), self.snapshot()
         wide = jacobian.shape[0] < jacobian.shape[1]
         normal = jacobian @ jacobian.T if wide else jacobian.T @ jacobian

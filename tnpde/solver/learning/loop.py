@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
@@ -41,6 +42,11 @@ class History:
         For each step: its training loss, and the time since the start.
     validation : dict
         The validation figure, by the number of steps taken before it.
+    diagnostics : dict of lists
+        For each step of natural gradient descent: "christoffel", the largest weighted inverse
+        Christoffel function on its sample; the Gramian's "lowest_eigenvalue" and
+        "highest_eigenvalue"; the "rip" constant; the "step", the tangent space's "dimension" and
+        the number of "samples".
     stopped : str
         "steps", "converged", "patience", "callback", "interrupted" or "nan".
     """
@@ -48,12 +54,19 @@ class History:
     loss: list[float] = field(default_factory=list)
     seconds: list[float] = field(default_factory=list)
     validation: dict[int, float] = field(default_factory=dict)
+    diagnostics: dict[str, list[float]] = field(default_factory=dict)
     best_step: int = 0
     stopped: str = "steps"
     measure: Callable[[], float] = field(default=lambda: math.nan, repr=False)
 
     def __len__(self) -> int:
         return len(self.loss)
+
+    def record(self, loss: float, seconds: float, notes: Mapping[str, float]) -> None:
+        self.loss.append(loss)
+        self.seconds.append(seconds)
+        for name, value in notes.items():
+            self.diagnostics.setdefault(name, []).append(value)
 
     @cached_property
     def error(self) -> float:
@@ -78,6 +91,18 @@ def progress_bar(progress: bool | None, total: int | None, name: str) -> tqdm:
     return tqdm(total=total, desc=name, disable=disable, leave=False, delay=0 if progress else 1)
 
 
+@contextmanager
+def reporting(progress: bool | None, name: str) -> Iterator[Callable[[float], None]]:
+    """A function that shows each new error estimate."""
+    with progress_bar(progress, None, name) as bar:
+
+        def report(estimate: float) -> None:
+            bar.set_postfix(error=f"{estimate:.1e}", refresh=False)
+            bar.update()
+
+        yield report
+
+
 def run(
     stepper: Stepper,
     steps: int | None = None,
@@ -100,8 +125,8 @@ def run(
     try:
         with progress_bar(progress, steps, "train") as bar:
             for step in range(1, steps + 1):
-                history.loss.append(stepper.step())
-                history.seconds.append(time.perf_counter() - start)
+                loss = stepper.step()
+                history.record(loss, time.perf_counter() - start, getattr(stepper, "notes", {}))
                 if step % stepper.every == 0 or stepper.finished:
                     validate()
                 bar.set_postfix(loss=f"{history.loss[-1]:.3g}", refresh=False)

@@ -131,6 +131,24 @@ class Objective:
             return Batch(rows, self._integrals.residual)
         return Batch([*rows, sampler.interior(self._terms, count)])
 
+    def norm_rows(self) -> Batch:
+        """Rows whose squares sum to about the energy's second derivative: its terms on the
+        diagonal, and its penalties."""
+        sampler, count = self.sampler, self.loss.points or 512
+        penalties = self.draw().rows
+        rows = [own._replace(coefficients=own.coefficients * 2**0.5) for own in penalties]
+        terms = [term for term in self._terms if all(f.trial == f.test for f in term.factors)]
+        points, columns = sampler.inside(count), {}  # type: ignore[var-annotated]
+        for term, values in zip(terms, term_values(terms, points), strict=True):
+            columns[of_trial(term)] = columns.get(of_trial(term), 0) + values.abs()
+        zero = 0 * points[:, 0]
+        rows += [
+            sampler.rows(points, {key: own.sqrt()}, zero, 1.0)
+            for key, own in columns.items()
+            if self.sources
+        ]
+        return Batch(rows)
+
     def __call__(self, batch: Batch) -> Tensor:
         codes = self.model.encode(self.prepared)
         parts = [rows.residuals(self.model, codes).square().sum() for rows in batch.rows]

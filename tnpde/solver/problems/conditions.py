@@ -1,12 +1,16 @@
-"""Boundary conditions, and their assignment to the faces of a box."""
+"""Boundary conditions, and their assignment to the faces of a box or the boundaries of a mesh."""
 
-from collections.abc import Sequence
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tnpde.core.functions.fields import Field, as_field
 from tnpde.core.spaces.basis import Constraints
 from tnpde.core.spaces.box import Box, Face
+from tnpde.core.spaces.mesh import Mesh
 
 
 @dataclass(frozen=True)
@@ -40,10 +44,10 @@ Condition = Dirichlet | Neumann | Robin | Periodic
 
 
 class FaceField(NamedTuple):
-    """One field, and the faces on which it is given."""
+    """One field, and the faces on which it is given. On a mesh those are names."""
 
     field: Field
-    faces: list[Face]
+    faces: list[Any]
 
 
 class Boundary:
@@ -58,33 +62,44 @@ class Boundary:
         are the number zero are left out.
     """
 
-    def __init__(self, bc: Any, box: Box) -> None:
-        self.fixed: set[Face] = set()
+    def __init__(self, bc: Any, domain: Box | Mesh, box: Box) -> None:
+        self.fixed: set[Any] = set()
         self.periodic: set[int] = set()
         roles: dict[str, dict[Any, FaceField]] = {"values": {}, "fluxes": {}, "transfers": {}}
         fields: dict[int, Field] = {}
 
-        def note(role: str, value: Any, face: Face, name: str) -> None:
+        def note(role: str, value: Any, face: Any, name: str) -> None:
             if id(value) not in fields:
                 fields[id(value)] = as_field(value, box, name)
             if not (field := fields[id(value)]).is_zero:
                 roles[role].setdefault(field.key, FaceField(field, []))[1].append(face)
 
-        for axis, pair in enumerate(_pairs(bc, box.dim)):
-            if isinstance(pair[0], Periodic) != isinstance(pair[1], Periodic):
-                raise ValueError(f"Axis {axis} is periodic on one face only: {pair}.")
-            for side, condition in enumerate(pair):
-                face, kind = Face(axis, side), type(condition).__name__
-                if isinstance(condition, Periodic):
-                    self.periodic.add(axis)
-                    continue
-                if isinstance(condition, Dirichlet):
-                    self.fixed.add(face)
-                elif isinstance(condition, Robin):
-                    note("transfers", condition.alpha, face, "The Robin coefficient alpha")
-                role = "values" if face in self.fixed else "fluxes"
-                note(role, condition.h, face, f"The {kind} datum h")
+        for face, condition in (
+            _named(bc, domain) if isinstance(domain, Mesh) else _faces(bc, domain)
+        ):
+            if isinstance(condition, Periodic):
+                self.periodic.add(face.axis)
+                continue
+            if isinstance(condition, Dirichlet):
+                self.fixed.add(face)
+            elif isinstance(condition, Robin):
+                note("transfers", condition.alpha, face, "The Robin coefficient alpha")
+            role = "values" if face in self.fixed else "fluxes"
+            note(role, condition.h, face, f"The {type(condition).__name__} datum h")
         self.values, self.fluxes, self.transfers = (list(role.values()) for role in roles.values())
+
+    def mapped(self, change: Callable[[Field], Field]) -> Boundary:
+        """The same conditions with other fields."""
+        result = copy(self)
+        result.values, result.fluxes, result.transfers = (
+            [FaceField(new, faces) for field, faces in role if not (new := change(field)).is_zero]
+            for role in (self.values, self.fluxes, self.transfers)
+        )
+        return result
+
+    @property
+    def fields(self) -> list[Field]:
+        return [given.field for given in (*self.values, *self.fluxes, *self.transfers)]
 
     @property
     def has_data(self) -> bool:
@@ -102,24 +117,51 @@ class Boundary:
         return Constraints(tuple(fixed), tuple(k for k, axis in axes if axis in self.periodic))
 
 
-def _pairs(bc: Any, dim: int) -> list[tuple[Condition, Condition]]:
-    if not isinstance(bc, list | tuple):
-        bc = [bc] * dim
-    elif dim == 1 and isinstance(bc, tuple) and len(bc) == 2:
-        bc = [bc]
-    if len(bc) != dim:
-        raise ValueError(
-            f"bc has {len(bc)} entries, but the box has {dim} axes. Give one condition, or one "
-            f"entry for each axis: a condition or a (low, high) pair."
+def _checked(condition: Any) -> Condition:
+    if not isinstance(condition, Condition):
+        raise TypeError(
+            f"A boundary condition is Dirichlet(h), Neumann(h), Robin(alpha, h) or "
+            f"Periodic(), not {condition!r}."
         )
-    pairs = [tuple(entry) if isinstance(entry, list | tuple) else (entry, entry) for entry in bc]
-    for axis, pair in enumerate(pairs):
+    return condition
+
+
+def _faces(bc: Any, box: Box) -> Iterator[tuple[Any, Condition]]:
+    if not isinstance(bc, list | tuple):
+        bc = [bc] * box.dim
+    elif box.dim == 1 and isinstance(bc, tuple) and len(bc) == 2:
+        bc = [bc]
+    if len(bc) != box.dim:
+        raise ValueError(
+            f"bc has {len(bc)} entries, but the box has {box.dim} axes. Give one condition, or "
+            f"one entry for each axis: a condition or a (low, high) pair."
+        )
+    for axis, entry in enumerate(bc):
+        pair = tuple(entry) if isinstance(entry, list | tuple) else (entry, entry)
         if len(pair) != 2:
             raise ValueError(f"bc[{axis}] has {len(pair)} entries, but an axis has two faces.")
-        for condition in pair:
-            if not isinstance(condition, Condition):
-                raise TypeError(
-                    f"A boundary condition is Dirichlet(h), Neumann(h), Robin(alpha, h) or "
-                    f"Periodic(), not {condition!r}."
-                )
-    return pairs
+        low, high = map(_checked, pair)
+        if isinstance(low, Periodic) != isinstance(high, Periodic):
+            raise ValueError(f"Axis {axis} is periodic on one face only: {pair}.")
+        yield from ((Face(axis, 0), low), (Face(axis, 1), high))
+
+
+def _named(bc: Any, mesh: Mesh) -> Iterator[tuple[Any, Condition]]:
+    """None names the whole boundary."""
+    taken: dict[int, Any] = {}
+    for name, condition in bc.items() if isinstance(bc, dict) else [(None, bc)]:
+        if name is not None and name not in mesh.boundaries:
+            known = sorted(mesh.boundaries) or "none"
+            raise ValueError(f"bc names the boundary {name!r}, but the mesh has {known}.")
+        if isinstance(condition, list | tuple | Periodic):
+            raise TypeError(
+                f"On a mesh, bc is a Dirichlet, Neumann or Robin condition, or a dict of them by "
+                f"boundary name, not {condition!r:.60}."
+            )
+        facets = mesh.facets(name).tolist()
+        if shared := taken.keys() & facets:
+            raise ValueError(f"The boundaries {taken[min(shared)]!r} and {name!r} overlap in bc.")
+        if not facets:
+            raise ValueError(f"bc names the boundary {name!r}, which has no facets.")
+        taken |= dict.fromkeys(facets, name)
+        yield name, _checked(condition)

@@ -1,16 +1,24 @@
-"""Checking that a diffusion is positive."""
+"""Checking that a diffusion is positive, for every value of the parameters."""
 
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from tnpde.core.functions.fields import Stored
 from tnpde.core.functions.search import scatter, summits
 from tnpde.core.spaces.box import Box
+from tnpde.core.spaces.laws import quantiles
+from tnpde.core.spaces.mesh import Mesh
 from tnpde.solver.problems.terms import Part
+
+_FAR = 1e4  # how far to follow an unbounded law, in lengths of its cut interval
 
 
 def check_diffusion(
-    parts: Sequence[Part], box: Box, nodes: Mapping[int, np.ndarray] | None = None
+    parts: Sequence[Part],
+    box: Box,
+    mesh: Mesh | None = None,
+    nodes: Mapping[int, np.ndarray] | None = None,
 ) -> float:
     """Refuse a diffusion that is not positive definite somewhere, and return its contrast: about
     how far it is from a constant diagonal matrix, as a ratio.
@@ -18,7 +26,7 @@ def check_diffusion(
     ``nodes`` are coordinates on each axis at which the coefficients are known to have detail.
     """
     diffusion = [part for part in parts if part.test is not None]
-    diagonal: dict[int | None, list[Part]] = {axis: [] for axis in range(box.dim)}
+    diagonal: dict[int | None, list[Part]] = {axis: [] for axis in box.space}
     for part in diffusion:
         if part.trial == part.test:
             diagonal[part.test].append(part)
@@ -27,47 +35,91 @@ def check_diffusion(
     for axis in distinct.values():
         own = [part._replace(trial=0, test=0) for part in diagonal[axis]]
         what = "The diffusion" if len(distinct) == 1 else f"The diffusion along x{axis}"
-        contrast = max(contrast, _contrast(own, 1, box, nodes or {}, f"{what} is"))
+        contrast = max(contrast, _Matrix(own, 1, box, mesh).contrast(nodes or {}, f"{what} is"))
     if any(part.trial != part.test for part in diffusion):
         what = "The diffusion matrix is not positive definite: its lowest eigenvalue is"
-        contrast *= _contrast(diffusion, box.dim, box, nodes or {}, what)
+        contrast *= _Matrix(diffusion, len(box.space), box, mesh).contrast(nodes or {}, what)
     return contrast
 
 
-def _contrast(
-    parts: Sequence[Part], size: int, box: Box, nodes: Mapping[int, np.ndarray], what: str
-) -> float:
-    axes = sorted({axis for part in parts for axis in part.field.axes})
-    column = {axis: k for k, axis in enumerate(axes)}
+class _Matrix:
+    """A field of symmetric matrices, on the axes that it depends on."""
 
-    def matrices(points: np.ndarray) -> np.ndarray:
-        result = np.zeros((len(points), size, size))
-        for field, scale, trial, test in parts:
-            values = field.sample(points[:, [column[axis] for axis in field.axes]])
-            result[:, trial, test] += scale * values
+    def __init__(self, parts: Sequence[Part], size: int, box: Box, mesh: Mesh | None) -> None:
+        self.parts, self.size, self.box, self.mesh = parts, size, box, mesh
+        self.axes = sorted(
+            {a for part in parts for a in part.field.axes}.union(box.space if mesh else ())
+        )
+        self.column = {axis: k for k, axis in enumerate(self.axes)}
+
+    def __call__(self, points: np.ndarray, check: bool = True) -> np.ndarray:
+        result = np.zeros((len(points), self.size, self.size))
+        for field, scale, trial, test in self.parts:
+            values = field.sample(points[:, [self.column[axis] for axis in field.axes]], check)
+            result[:, trial, test] += scale * np.nan_to_num(values, posinf=1e300, neginf=-1e300)
         return (result + result.swapaxes(1, 2)) / 2
 
-    def lowest(points: np.ndarray) -> np.ndarray:
-        return np.linalg.eigvalsh(matrices(points))[:, 0]
+    def lowest(self, points: np.ndarray, check: bool = True) -> np.ndarray:
+        """The lowest eigenvalue, and infinity outside the mesh."""
+        if self.mesh is None:
+            return np.linalg.eigvalsh(self(points, check))[:, 0]
+        values = np.full(len(points), np.inf)
+        inside = self.mesh.cells.locate(points[:, : self.mesh.dim])[0] >= 0
+        values[inside] = np.linalg.eigvalsh(self(points[inside], check))[:, 0]
+        return values
 
-    rng = np.random.default_rng(0)
-    count = int(np.clip(1e6 // (size**2 + len(axes)), 2, 1000)) if axes else 1
-    points = scatter(rng, count, len(axes))
-    for axis in set(axes) & set(nodes):
-        points[:, column[axis]] = rng.choice(nodes[axis], count)
-    if axes and 9 * len(axes) * size**2 < 1e6:
-        points = np.r_[points, summits(lambda x: -lowest(x), points, 1, rounds=4)]
-    values = lowest(points)
-    if values.min() <= 0:
-        point = box.from_unit(points[[values.argmin()]], axes)[0]
-        where = ", ".join(f"x{axis}={x:.6g}" for axis, x in zip(axes[:6], point, strict=False))
-        raise ValueError(
-            f"{what} {values.min():.6g}{' at ' + where if where else ''}, but must be positive "
-            f"on the whole closed box."
+    def contrast(self, nodes: Mapping[int, np.ndarray], what: str) -> float:
+        rng, laws = np.random.default_rng(0), self.box.laws_of(self.axes)
+        count = int(np.clip(1e6 // (self.size**2 + len(self.axes)), 2, 1000)) if self.axes else 1
+        likely = quantiles(laws, scatter(rng, count, len(self.axes)))
+        for axis in set(self.axes) & set(nodes) - set(self.box.random):
+            likely[:, self.column[axis]] = rng.choice(nodes[axis], count)
+        if self.mesh is not None:
+            likely[:, : self.mesh.dim] = self.mesh.cells.draw(count, rng)
+        random = [k for k, axis in enumerate(self.axes) if axis in self.box.random]
+        points = np.r_[likely, likely[:1]]
+        if self.axes and 9 * len(self.axes) * self.size**2 < 1e6:
+            starts = 8 if random else 1  # each sign of the parameters has its own worst place
+            tops = summits(lambda x: -self.lowest(x, not any(laws)), likely, starts, rounds=4)
+            points = np.r_[likely, tops]
+        extreme = np.r_[self.lowest(likely), self.lowest(points[count:], not any(laws))]
+        bad = extreme <= 0
+        if self._tails.any():  # in a far tail, zero is more likely an underflow
+            bad[count:] = extreme[count:] < 0
+        self._refuse(points, extreme, bad, what)
+        if self._tails.any() and not any(isinstance(part.field, Stored) for part in self.parts):
+            far = self._stretched(points)
+            beyond = self.lowest(far, check=False)
+            self._refuse(far, beyond, beyond < -1e-12 * abs(self(far, False)).max((1, 2)), what)
+        whole = self(likely if any(laws) else points[np.isfinite(extreme)])
+        if self.size > 1:
+            scales = np.diagonal(whole, axis1=1, axis2=2) ** -0.5
+            whole = np.linalg.eigvalsh(whole * scales[:, None] * scales[:, :, None])
+        return float(whole.max() / whole.min())
+
+    @property
+    def _tails(self) -> np.ndarray:
+        """Whether the low and the high end of each axis are unbounded, as ``(2, axes)``."""
+        laws = self.box.laws_of(self.axes)
+        return (
+            np.array([law.unbounded if law else (False, False) for law in laws], bool)
+            .reshape(-1, 2)
+            .T
         )
-    if size == 1:
-        return float(values.max() / values.min())
-    whole = matrices(points)
-    scales = np.diagonal(whole, axis1=1, axis2=2) ** -0.5
-    spectrum = np.linalg.eigvalsh(whole * scales[:, None] * scales[:, :, None])
-    return float(spectrum.max() / spectrum.min())
+
+    def _stretched(self, points: np.ndarray) -> np.ndarray:
+        """The points, each moved along the unbounded axes to beyond where their laws are cut."""
+        low, high = self._tails
+        steps = np.random.default_rng(0).choice([-1, 1], points.shape)
+        steps = steps * np.geomspace(1, _FAR, len(points))[:, None]
+        return points + steps * np.where(steps < 0, low, high)
+
+    def _refuse(self, points: np.ndarray, values: np.ndarray, bad: np.ndarray, what: str) -> None:
+        if bad.any():
+            row = int(np.argmin(np.where(bad, values, np.inf)))
+            where = self.box.describe(self.axes, self.box.from_unit(points[[row]], self.axes)[0])
+            always = ", for every value of the parameters" * bool(self.box.random)
+            raise ValueError(
+                f"{what} {values[row]:.6g}{' at ' + where if where else ''}, but must be positive "
+                f"on the whole closed domain{always}."
+            )

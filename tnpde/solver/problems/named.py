@@ -23,12 +23,12 @@ class Problem:
 
     def exact(self, points: Any) -> Tensor:
         """The solution at points ``(n, d)``."""
-        box = self.pde.domain
+        box = self.pde.box
         return as_field(self.solution, box, "The solution").at(box.to_unit(points, box.sample(1)))
 
     def errors(self, u: Callable[[Tensor], Tensor], count: int = 10_000) -> tuple[float, float]:
         """The RMSE and the relative L2 error of a function of points, on uniform samples."""
-        points = self.pde.domain.sample(count, seed=12345)
+        points = self.pde.box.sample(count, seed=12345)
         with torch.no_grad():
             exact = self.exact(points)
             misfit = u(points).to(exact) - exact

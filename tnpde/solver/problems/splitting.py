@@ -38,8 +38,7 @@ def split(form: WeakForm) -> list[AxisForm]:
     other axes and mixed derivatives dropped. The weights make it exact for a diffusion that is
     a product, such as that of a layered medium.
     """
-    dim = form.box.dim
-    axes = [AxisForm() for _ in range(dim)]
+    space, axes = form.box.space, [AxisForm() for _ in range(form.box.dim)]
     marginals = {id(c): dict(zip(c.axes, c.marginals(), strict=True)) for c in form.coefficients}
     means = {id(c): c.mean() for c in form.coefficients}
     users: dict[int, list[int]] = {}  # the axes along which each coefficient is the diffusion
@@ -49,8 +48,8 @@ def split(form: WeakForm) -> list[AxisForm]:
         axes[axis].terms.append(WeakTerm(weight * scale, unit, (factor,)).moved(0))
 
     for term in form.terms:
-        weight, coefficient, (factor, *others) = term
-        if others:
+        weight, coefficient, (factor, *mixed) = term
+        if mixed:
             continue
         if len(term.axes) == 1:
             note(factor.axis, weight, coefficient, factor)
@@ -65,7 +64,8 @@ def split(form: WeakForm) -> list[AxisForm]:
                 users.setdefault(id(coefficient), []).append(factor.axis)
 
     for axis, own_form in enumerate(axes):
-        shares = {key: sum(a != axis for a in used) / (dim - 1) for key, used in users.items()}
+        others = max(1, len(space) - (axis in space))
+        shares = {key: sum(a != axis for a in used) / others for key, used in users.items()}
         shares = {key: share for key, share in shares.items() if share and axis in marginals[key]}
         if shares:
             parts = [
@@ -79,7 +79,11 @@ def split(form: WeakForm) -> list[AxisForm]:
     twins: dict[Hashable, AxisForm] = {}
     return [
         twins.setdefault(
-            (*map(_key, [own.weight, *own.terms]), form.boundary.constraints([k])), own
+            (
+                *map(_key, [own.weight, *own.terms]),
+                form.boundary.constraints([k]) if k in space else k,
+            ),
+            own,
         )
         for k, own in enumerate(axes)
     ]

@@ -49,6 +49,8 @@ def parts_of(term: Any, box: Box, name: str) -> Iterator[Part]:
     if (order := sum(term.derivatives.values()) + (term.outer is not None)) > 2:
         raise ValueError(f"{name} has order {order}, but operators are limited to order 2.")
     inner = [box.axis(axis) for axis, count in term.derivatives.items() for _ in range(count)]
+    if any(axis not in box.space for axis in [*inner, box.axis(term.outer or 0)]):
+        raise ValueError(f"{name} differentiates along a parameter, which is no axis of space.")
     coefficient = as_field(term.coefficient, box, f"The coefficient of {name}")
 
     def slope(axis: int, scale: float, trial: int | None) -> Iterator[Part]:

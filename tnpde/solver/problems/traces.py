@@ -12,6 +12,7 @@ from tnpde.core.functions.cross import Request
 from tnpde.core.functions.separated import Separated
 from tnpde.core.limits import AccuracyError
 from tnpde.core.spaces.box import Face
+from tnpde.core.spaces.laws import quantiles
 from tnpde.solver.problems.conditions import FaceField
 
 
@@ -29,7 +30,7 @@ def separated_traces(data: Sequence[FaceField], request: Request) -> list[Trace]
     One train for many faces is far cheaper than one for each, but the data may be singular or
     undefined inside the box, or jump at its edge. So it is tried, and checked on the faces.
     """
-    traces = []
+    traces, rng = [], np.random.default_rng(request.seed)
     for field, faces in data:
         if not field.axes:
             traces.append(Trace(field.separated(request), faces, field.name))
@@ -41,10 +42,11 @@ def separated_traces(data: Sequence[FaceField], request: Request) -> list[Trace]
                 traces.append(Trace(whole, faces, field.name))
                 continue
         # On one face, the data may be only the rounding error of a formula that vanishes there.
-        inside = field.sample(points[:, ::-1] * 0.9 + 0.05, check=False)
+        inner = quantiles(field.box.laws_of(field.axes), rng.random(points.shape) * 0.9 + 0.05)
+        inside = field.sample(inner, check=False)
         size = np.median(abs(inside[np.isfinite(inside)])) if np.isfinite(inside).any() else 0.0
         floored = replace(request, floor=1e-15 * min(size, 1e15 * abs(values).max()))
-        traces += [Trace(field.on_face(*f).separated(floored), [f], field.name) for f in faces]
+        traces += [Trace(field.held(dict([f])).separated(floored), [f], field.name) for f in faces]
     return [trace for trace in traces if not trace.function.is_zero]
 
 
@@ -57,7 +59,7 @@ def _samples(given: FaceField, seed: int) -> tuple[np.ndarray, np.ndarray]:
     for rows, (axis, side) in zip(points, faces, strict=True):
         if axis in column:
             rows[:, column[axis]] = side
-    points = points.reshape(-1, len(field.axes))
+    points = quantiles(field.box.laws_of(field.axes), points.reshape(-1, len(field.axes)))
     return points, field.sample(points)
 
 

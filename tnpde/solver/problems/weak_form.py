@@ -60,13 +60,13 @@ class WeakForm:
     separable : bool
         Whether the operator is a sum of one-axis operators.
     floating : bool
-        Whether constants solve the homogeneous problem.
+        Whether functions that are constant in space solve the homogeneous problem.
     worst : (float, str)
         The largest relative error of a coefficient, and its name.
     """
 
     def __init__(self, pde: PDE, request: Request) -> None:
-        self.pde, self.box, self.boundary = pde, pde.domain, pde.boundary
+        self.pde, self.box, self.boundary = pde, pde.box, pde.boundary
         self.worst = (0.0, "")
         self._split: dict[Hashable, tuple[float, Separated | None]] = {}
         self.terms = [term for term in self._terms(request) if term.weight]
@@ -79,7 +79,7 @@ class WeakForm:
             for axis, part in zip(function.axes, function.partitions, strict=True):
                 nodes.setdefault(axis, []).append(part.rule[0])
         detail = {axis: np.concatenate(own) for axis, own in nodes.items()}
-        self.contrast = check_diffusion(pde.parts, self.box, detail)
+        self.contrast = check_diffusion(pde.parts, self.box, nodes=detail)
         self.separable = all(len(term.axes) == 1 for term in self.terms)
         self.floating = not self.boundary.fixed and all(
             any(factor.trial for factor in term.factors) for term in self.terms
@@ -125,9 +125,8 @@ class WeakForm:
     def _reaction(self, weight: float, coefficient: Separated | None) -> Iterator[WeakTerm]:
         """A reaction, as one term for each axis if it is a sum of such."""
         if coefficient is None:
-            yield from (
-                WeakTerm(weight / self.box.dim, None, (Factor(a),)) for a in range(self.box.dim)
-            )
+            space = self.box.space
+            yield from (WeakTerm(weight / len(space), None, (Factor(axis),)) for axis in space)
             return
         parts = [coefficient]
         if len(coefficient.axes) > 1 and max(coefficient.train.ranks) == 2:

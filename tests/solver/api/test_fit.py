@@ -1,0 +1,102 @@
+import numpy as np
+import pytest
+import scipy.stats as stats
+import skfem
+import sympy as sp
+import torch
+
+import tnpde as tn
+from tests.support import uncertain
+from tests.support.uncertain import field_error, sampled_error
+
+CUBE = tn.Box([(0, 1)] * 5)
+RIDGE = 1 / (1 + sp.Add(*CUBE.x))
+
+
+def ridge(points):
+    return 1 / (1 + points.sum(1))
+
+
+@pytest.mark.parametrize("model", ["train", "tree", [[0, 4], [CUBE.x[2], [3, 1]]]])
+def test_a_black_box_is_fitted_and_its_evaluations_counted(model):
+    calls = []
+    u = tn.fit(lambda p: calls.append(len(p)) or ridge(p), CUBE, method=tn.NaturalGradient(model))
+    assert sampled_error(u, RIDGE, CUBE) < 1e-6 and u.error_estimate <= 1e-6
+    assert u.evaluations == sum(calls) < 10_000
+    assert len(u.history.diagnostics["rip"]) == len(u.history)
+
+
+def test_a_product_of_many_waves_is_found():
+    box = tn.Box([(0, 1)] * 12)
+    u = tn.fit(lambda p: torch.sin(2 * np.pi * p).prod(1), box, 1e-4)
+    assert sampled_error(u, sp.Mul(*(sp.sin(2 * sp.pi * x) for x in box.x)), box) < 1e-4
+
+
+def test_sobol_indices_from_samples():
+    parameters, expression, first, total = uncertain.ishigami()
+    u = tn.fit(lambda p: sp.lambdify(parameters.symbols, expression)(*p.numpy().T), parameters)
+    assert torch.stack(u.sobol()).numpy() == pytest.approx(np.array([first, total]), abs=1e-6)
+
+
+def test_unbounded_laws():
+    parameters = tn.Parameters([stats.norm(), stats.gamma(3), stats.beta(0.5, 0.5)])
+    u = tn.fit(lambda p: torch.exp(p.sum(1) / 5), parameters)
+    mean = np.exp(0.02) / 0.8**3 * stats.beta(0.5, 0.5).expect(lambda y: np.exp(y / 5))
+    assert float(u.mean()) == pytest.approx(mean, rel=1e-6)
+
+
+def test_a_linear_space_as_the_model():
+    method = tn.NaturalGradient(tn.natural.Linear(CUBE, 2))
+    exact = 3 * sp.Add(*CUBE.x) ** 2
+    assert sampled_error(tn.fit(exact, CUBE, method=method), exact, CUBE) < 1e-6
+
+
+def test_data_are_fitted_down_to_their_noise_and_no_further():
+    points = CUBE.sample(2000).numpy()
+    values = ridge(points) * (1 + 1e-3 * np.random.default_rng(0).standard_normal(2000))
+    u = tn.fit((points.astype(np.float32), values.tolist()), CUBE, 5e-3)
+    assert sampled_error(u, RIDGE, CUBE) < 5e-3
+    with pytest.raises(tn.AccuracyError, match="held-out") as caught:
+        tn.fit((points, values), CUBE, 1e-4)
+    assert 1e-3 < caught.value.best.error_estimate < 5e-3
+
+
+def test_what_cannot_be_fitted_raises():
+    with pytest.raises(tn.AccuracyError, match="max_evaluations=1,500") as caught:
+        tn.fit(ridge, CUBE, 1e-10, method=tn.NaturalGradient(max_evaluations=1500))
+    assert caught.value.best.evaluations <= 1500
+    with pytest.raises(tn.AccuracyError, match="zero at all"):
+        tn.fit(lambda p: torch.exp(-1e9 * (p - 0.3).square().sum(1)), CUBE)
+    with pytest.raises(ValueError, match="NaN"):
+        tn.fit(lambda p: torch.log(p[:, 0] - 0.5), CUBE)
+    with pytest.raises(ValueError, match="Value 3"):
+        tn.fit((CUBE.sample(20), [1, 1, 1, np.nan] * 5), CUBE)
+    with pytest.raises(ValueError, match="each of the 5 axes once"):
+        tn.fit(ridge, CUBE, method=tn.NaturalGradient([[0, 1], [2, 2]]))
+
+
+@pytest.mark.parametrize("model", ["train", "tree"])
+def test_the_sampled_energy_solves_random_diffusion(model):
+    pde, diffusion = uncertain.affine(4)
+    u = tn.solve(pde, 1, tol=5e-3, method=tn.NaturalGradient(model))
+    assert field_error(u, pde, diffusion, count=3) < 5e-3 and len(u.history)
+
+
+@pytest.mark.parametrize("domain", [tn.Box([(0, 1)]), tn.Mesh(skfem.MeshLine())])
+def test_the_sampled_energy_with_random_boundary_data(domain):
+    parameters = tn.Parameters([stats.norm(), stats.uniform(1, 1)])
+    (x,), (a, b) = domain.x, parameters.symbols
+    exact = sp.exp(a * x / 4) + b * sp.sin(x)
+    pde = tn.PDE(domain, b + x, reaction=1, bc=tn.Dirichlet(exact), parameters=parameters)
+    u = tn.solve(pde, exact - ((b + x) * exact.diff(x)).diff(x), 1e-5, method=tn.NaturalGradient())
+    assert sampled_error(u, exact, domain, parameters) < 1e-5
+
+
+@pytest.mark.parametrize(("loss", "error"), [(tn.Residual(), 1e-3), (tn.Energy(), 3e-2)])
+def test_natural_gradient_trains_a_green_s_function(loss, error):
+    problem = tn.problems.bubble()
+    model = tn.DecGreenNetTT(problem.pde, rank=2, ranks=2, hidden=[6])
+    method = tn.Training(tn.NaturalGradient(), loss, steps=25)
+    history = tn.train(model, problem.pde, [problem.source], method=method)
+    assert problem.errors(lambda p: model(p, problem.source))[1] < error
+    assert len(history.diagnostics["highest_eigenvalue"]) == len(history)

@@ -1,0 +1,1 @@
+"""Natural gradient descent with optimal sampling."""

@@ -1,0 +1,97 @@
+"""The losses: a squared distance, and the Dirichlet energy sampled in space and parameters."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tnpde.core.functions.fields import Field, as_field
+from tnpde.core.spaces.box import Box
+from tnpde.solver.learning.natural.framework import Loss, Model, Quadratic
+from tnpde.solver.problems.pde import PDE
+
+
+@dataclass
+class Misfit(Quadratic):
+    """Half the squared distance from ``targets`` ``(N, m)``."""
+
+    targets: Tensor
+
+    def gradient(self, values: Tensor) -> Tensor:
+        return values - self.targets
+
+    def integrand(self, values: Tensor) -> Tensor:
+        return self.gradient(values).square().sum(1) / 2
+
+    def curvature(self, change: Tensor) -> Tensor:
+        return change.square().sum(1)
+
+
+@dataclass
+class Form(Quadratic):
+    """``½ vᵀ A v - fᵀ v``, with the ``matrices`` ``Σ_k weights[:, k] matrices[k]``."""
+
+    weights: Tensor
+    matrices: Tensor
+    loads: Tensor
+
+    def _applied(self, values: Tensor) -> Tensor:
+        rows = max(1, 2**20 // self.matrices[:, 0].numel())
+        pairs = zip(self.weights.split(rows), values.split(rows), strict=True)
+        flat = self.matrices.mT.flatten(0, 1)
+        return torch.cat([(w[:, :, None] * v[:, None]).flatten(1) @ flat for w, v in pairs])
+
+    def gradient(self, values: Tensor) -> Tensor:
+        return self._applied(values) - self.loads
+
+    def integrand(self, values: Tensor) -> Tensor:
+        return ((self._applied(values) / 2 - self.loads) * values).sum(1)
+
+    def curvature(self, change: Tensor) -> Tensor:
+        return (self._applied(change) * change).sum(1)
+
+
+class Distance(Loss):
+    """``½ ‖target - v‖²`` in L2, for a field. ``evaluations`` counts the points it was asked at."""
+
+    def __init__(self, target: Any, domain: Box) -> None:
+        self.field: Field = as_field(target, domain, "The target")
+        self.evaluations = 0
+
+    def at(self, model: Model, unit: Tensor) -> Quadratic:
+        self.evaluations += len(unit)
+        return Misfit(self.field.at(unit)[:, None])
+
+
+def check_energy(pde: PDE) -> None:
+    if pde.nonlinearity or any(p.trial is not None and p.test is None for p in pde.parts):
+        raise ValueError(
+            "The Dirichlet energy needs a symmetric linear operator, without advection."
+        )
+
+
+class DirichletEnergy(Loss):
+    """The mean of ``½ ∇vᵀ A ∇v + ½ c v² - g v`` over a box and its parameters, for u = 0 on the
+    boundary. It takes a model with ``inner="h1"``."""
+
+    def __init__(self, pde: PDE, source: Any) -> None:
+        self.pde = pde = pde.bound({})
+        check_energy(pde)
+        if not isinstance(pde.domain, Box) or len(pde.boundary.zero_faces) < 2 * pde.domain.dim:
+            raise ValueError("DirichletEnergy needs a box with u = 0 on all of its faces.")
+        self.source = as_field(source, pde.box, "The source")
+        points = pde.box.to_unit(pde.box.sample(256), pde.box.sample(1))
+        self.smoothness = max(
+            float((p.scale * p.field.at(points)).max()) for p in pde.parts if p.test is not None
+        )
+
+    def at(self, model: Model, unit: Tensor) -> Quadratic:
+        parts, size = self.pde.parts, 1 + len(self.pde.box.space)
+        if model.values(unit[:1]).shape[1] != size:
+            raise ValueError("DirichletEnergy needs a model with inner='h1' on the PDE's box.")
+        matrices, loads = unit.new_zeros(len(parts), size, size), unit.new_zeros(len(unit), size)
+        for matrix, (_, scale, trial, test) in zip(matrices, parts, strict=True):
+            matrix[0 if test is None else 1 + test, 0 if trial is None else 1 + trial] = scale
+        loads[:, 0] = self.pde.sign * self.source.at(unit)
+        return Form(torch.stack([part.field.at(unit) for part in parts], 1), matrices, loads)

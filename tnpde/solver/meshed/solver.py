@@ -1,0 +1,127 @@
+"""Solving a PDE on a mesh to a tolerance, with or without parameters."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from tnpde.core.functions.cross import Request
+from tnpde.core.functions.fields import BlackBox, Field
+from tnpde.core.functions.function import Function
+from tnpde.core.functions.separated import Separated
+from tnpde.core.limits import AccuracyError, Deadline
+from tnpde.core.spaces.mesh import Mesh
+from tnpde.solver.galerkin.adaptive import MAX_RANK, Report
+from tnpde.solver.galerkin.sensitivity import no_solution
+from tnpde.solver.meshed.discrete import Discrete
+from tnpde.solver.meshed.expansions import Affine, coefficients_at, draw
+from tnpde.solver.meshed.reduced import Reduced, principal
+from tnpde.solver.meshed.refinement import Pair, Refined, first_mesh, refine
+from tnpde.solver.meshed.spaces import Region
+from tnpde.solver.problems.pde import PDE
+
+_CHECKS = 16  # solves at fresh parameters, for each estimate that decides
+
+
+def resolved(
+    pde: PDE,
+    source: Field,
+    tol: float,
+    rng: np.random.Generator,
+    deadline: Deadline,
+    report: Report,
+) -> tuple[Discrete, Refined]:
+    """The problem in finite elements that solve it to ``tol``, in the mean over the parameters."""
+    assert isinstance(pde.domain, Mesh)
+    discrete: Discrete
+
+    def solver(count: int) -> Callable[[Pair], tuple[np.ndarray, np.ndarray]]:
+        def solve(pair: Pair) -> tuple[np.ndarray, np.ndarray]:
+            nonlocal discrete
+            discrete = Discrete(pde, source, pair.fine)
+            y = draw(discrete, count, rng)
+            coarse = Discrete(pde, source, pair.coarse)
+            solutions = coarse.solve(y), discrete.solve(y)
+            share, excess = discrete.excess
+            if share > tol and abs(coarse.excess[1] - excess) < abs(excess) / 100:
+                raise no_solution(pde.sign * excess)  # it is no error of quadrature
+            return solutions
+
+        return solve
+
+    mesh = first_mesh(pde.domain, [source, *pde.fields])
+    for count, aim in ((3, 0.8 * tol), (_CHECKS, tol)) if pde.box.random else ((1, tol),):
+        result = refine(mesh, solver(count), aim, deadline, report)
+        mesh = result.pair.mesh
+        if result.obstacle:
+            break
+    if discrete.excess[0] > max(tol, result.error):
+        raise no_solution(pde.sign * discrete.excess[1])
+    if isinstance(source, BlackBox) and not result.columns.any():
+        raise AccuracyError(
+            f"{source.name} was zero at every sample, so it may hide a narrow peak."
+        )
+    return discrete, result
+
+
+def sampled_error(inside: Region, values: np.ndarray, exact: np.ndarray) -> float:
+    """A bound, by two standard errors, of the relative L2 distance from the discrete solutions:
+    from a function's values at the nodes, and their coefficients, for some fresh parameters."""
+    exact = inside.jets[None] @ exact
+    misfits, sizes = (inside.weights @ np.square(own) for own in (values - exact, exact))
+    bound = misfits.mean() + 2 * misfits.std() / math.sqrt(len(misfits) - 1)
+    return math.sqrt(bound / sizes.mean()) if bound else 0.0
+
+
+def solve_on_mesh(
+    pde: PDE,
+    source: Field,
+    tol: float,
+    max_rank: int | None,
+    device: torch.device,
+    seed: int,
+    deadline: Deadline,
+    report: Report,
+) -> Function:
+    rng, random = np.random.default_rng(seed), bool(pde.box.random)
+    discrete, (_, snapshots, error, obstacle) = resolved(
+        pde, source, tol * (0.6 if random else 1), rng, deadline, report
+    )
+    best = discrete.space.function(pde.box, snapshots[:, :1], Separated.constant()).to(device)
+    best = best.with_estimate(math.inf if random and snapshots.any() else error)
+    aim, inside = tol / 10, discrete.space.region()
+    while best.error_estimate > tol and not obstacle:
+        affine = Affine(discrete, Request(aim / 3, deadline=deadline, seed=seed))
+        interior, basis, missed = snapshots[:, :0], snapshots[:, :0], math.inf
+        while missed > aim and not deadline.passed:
+            y = draw(discrete, 8 + interior.shape[1] // 4, rng)
+            fresh = discrete.solve(y)
+            size, fresh = (
+                inside.squares(fresh),
+                fresh - affine.lifts @ coefficients_at(affine.data, y),
+            )
+            fresh[discrete.fixed] = 0
+            if interior.size:
+                rest = fresh - basis @ (basis.T @ (inside.matrix() @ fresh))
+                missed = math.sqrt(inside.squares(rest) / size)
+            interior = np.c_[interior, fresh]
+            basis = principal(inside, interior, aim / 5)
+        if deadline.passed:
+            obstacle = deadline.complaint
+            break
+        function, obstacle = Reduced(affine, basis, device).solve(
+            aim, max_rank or MAX_RANK, deadline
+        )
+        y = draw(discrete, _CHECKS, rng)
+        estimate = error + sampled_error(
+            inside, function.slices(inside.nodes, y), discrete.solve(y)
+        )
+        report(estimate)
+        if estimate > max(tol, 0.8 * best.error_estimate):
+            obstacle = obstacle or "the dependence on the parameters is too rough. Loosen tol"
+        best = function.with_estimate(estimate) if estimate < best.error_estimate else best
+        aim /= 5
+    if best.error_estimate > tol:
+        raise AccuracyError.missed(best.error_estimate, tol, obstacle or "", best)
+    return best
