@@ -55,7 +55,7 @@ def field_error(u, pde, diffusion, mesh=None, count=10):
     elements that scikit-fem assembles and solves."""
     edges = (1 - np.cos(np.linspace(0, np.pi, 33))) / 2
     basis = skfem.Basis(mesh or skfem.MeshTri.init_tensor(edges, edges), skfem.ElementTriP3())
-    nodes = basis.global_coordinates().value
+    nodes = np.array(basis.global_coordinates())
     coefficient = sp.lambdify([pde.domain.x, pde.parameters.symbols], diffusion)
     load = skfem.LinearForm(lambda v, w: v).assemble(basis)
     form = skfem.BilinearForm(lambda a, b, w: w.k * dot(grad(a), grad(b)))
@@ -65,8 +65,8 @@ def field_error(u, pde, diffusion, mesh=None, count=10):
         exact = basis.interpolate(skfem.solve(*skfem.condense(matrix, load, D=basis.get_dofs())))
         points = np.c_[nodes.reshape(2, -1).T, np.tile(y, (nodes[0].size, 1))]
         values = u(points).numpy().reshape(basis.dx.shape)
-        misfit += (basis.dx * (values - exact.value) ** 2).sum()
-        size += (basis.dx * exact.value**2).sum()
+        misfit += (basis.dx * (values - np.array(exact)) ** 2).sum()
+        size += (basis.dx * np.array(exact) ** 2).sum()
     return math.sqrt(misfit / size)
 
 

@@ -95,8 +95,8 @@ def test_the_sampled_energy_with_random_boundary_data(domain):
 @pytest.mark.parametrize(("loss", "error"), [(tn.Residual(), 1e-3), (tn.Energy(), 3e-2)])
 def test_natural_gradient_trains_a_green_s_function(loss, error):
     problem = tn.problems.bubble()
-    model = tn.DecGreenNetTT(problem.pde, rank=2, ranks=2, hidden=[6])
-    method = tn.Training(tn.NaturalGradient(), loss, steps=25)
+    model = tn.DecGreenNetTT(problem.pde)
+    method = tn.Training(tn.NaturalGradient(), loss, steps=60)
     history = tn.train(model, problem.pde, [problem.source], method=method)
     assert problem.errors(lambda p: model(p, problem.source))[1] < error
     assert len(history.diagnostics["highest_eigenvalue"]) == len(history)

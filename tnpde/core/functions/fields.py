@@ -303,7 +303,7 @@ def as_field(value: Any, box: Box, name: str) -> Field:
     if isinstance(value, Field) and value.box == box:
         return value
     if isinstance(value, Function):
-        if (moved := value.on(box)) is not None:
+        if not value.on_mesh and (moved := value.on(box)) is not None:
             return Stored(moved.compact.trimmed(), box, name)
         if value.on_mesh and set(value.box.axes[len(value.box.space) :]) <= set(box.axes):
             columns = [box.axis(symbol) for symbol in value.box.x]

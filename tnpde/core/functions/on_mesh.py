@@ -155,8 +155,8 @@ class MeshFunction(Function):
         spaces = [f.space for f in pair]
         # Spread over all pairs, or side by side, the coefficients multiply or add entry by entry.
         if operation is multiply:
-            left, right = (torch.from_numpy(k) for k in np.divmod(np.arange(m * n), n))
-            space = Derived(spaces, frames[:, left], frames[:, m + right])
+            left, right = np.divmod(np.arange(m * n), n)
+            space = Derived(spaces, frames[:, left.tolist()], frames[:, (m + right).tolist()])
             total = multiply([_spread(a, np.eye(m)[left]), _spread(b, np.eye(n)[right])])
             cells = Partition.at(np.arange(m * n) / (m * n))
             total = total.over(sorted({0, *total.axes}))

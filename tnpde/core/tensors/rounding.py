@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import scipy.linalg
 import torch
 from torch import Tensor
 
@@ -21,7 +22,14 @@ def triangle(matrix: Tensor) -> Tensor:
 
 def left_singular(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """The left singular vectors and the singular values."""
-    vectors, values, _ = torch.linalg.svd(triangle(matrix), full_matrices=False)
+    matrix = triangle(matrix)
+    try:
+        vectors, values, _ = torch.linalg.svd(matrix, full_matrices=False)
+    except torch.linalg.LinAlgError:  # divide and conquer can fail on clustered values
+        host = matrix.detach().cpu().numpy()
+        vectors, values, _ = map(
+            matrix.new_tensor, scipy.linalg.svd(host, False, lapack_driver="gesvd")
+        )
     return vectors, values
 
 

@@ -121,15 +121,21 @@ class Hierarchy:
         if solution.terms > 1 and max(solution.ranks) > 1 and len(meshes) <= 100:
             solution = rounded(solution, tol / 100)
         columns, result = profiles(solution), list(meshes)
+        families, share = [], tol / math.sqrt(len(meshes))
         for mesh, axes in _families(meshes):
             distinct = list({id(columns[axis]): columns[axis] for axis in axes}.values())
             profile = triangle(torch.cat(distinct, 1)) / math.sqrt(len(distinct))
             features = function.features[axes[0]]
             assert isinstance(features, Combination)
             raw = (features.matrix @ profile).cpu()
-            better = mesh.refined(mesh.enriched(), raw, tol / math.sqrt(len(meshes)))
-            for axis in axes:
-                result[axis] = better
+            families.append((mesh, axes, raw, mesh.missed(mesh.enriched(), raw)))
+        worst = max(missed for *_, missed in families)
+        for mesh, axes, raw, missed in families:
+            # An axis that is accurate already would only chase its rounding error.
+            if missed >= min(share / 4, worst / 10):
+                better = mesh.refined(mesh.enriched(), raw, min(share, worst / 2))
+                for axis in axes:
+                    result[axis] = better
         return result
 
     def _basis(self, mesh: Mesh, constraints: Constraints) -> Basis:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
@@ -73,24 +73,26 @@ class Elements:
 
         return replace(self, partition=_seeing(start, data, tol))
 
-    def refined(self, richer: Mesh, profile: Tensor, tol: float) -> Mesh:
-        """Refined where it misses more than ``tol`` of a solution in the enriched space, and at
-        least where it misses most."""
+    def _errors(self, richer: Mesh, profile: Tensor) -> tuple[np.ndarray, Sequence[Tensor]]:
+        """What each element misses of a solution in the enriched space, and its part of that."""
         assert isinstance(richer, Elements)
         own, raised = self.partition, self._raised()
         matrix = legendre.transfer(richer.partition, raised, profile)
-        blocks = (profile if matrix is None else matrix @ profile).split(
-            [p + 1 for p in raised.degrees]
-        )
-        tails = np.array(
-            [float(b[p + 1 :].norm()) for b, p in zip(blocks, own.degrees, strict=True)]
-        )
+        blocks, tails = _tails(profile if matrix is None else matrix @ profile, own, raised)
         # What an element lacks in energy pollutes the whole solution, by its square.
         slopes = legendre.projection(raised, raised, order=1) @ torch.cat(blocks)
         errors = tails + (tails * np.array(own.degrees) ** 1.5 / own.widths) ** 2 / (
             float(slopes.square().sum()) + 10 * float(profile.square().sum())
         )
-        target = min(tol / math.sqrt(len(tails)), errors.max() / 4)
+        return errors, blocks
+
+    def missed(self, richer: Mesh, profile: Tensor) -> float:
+        return float(np.linalg.norm(self._errors(richer, profile)[0]))
+
+    def refined(self, richer: Mesh, profile: Tensor, tol: float) -> Mesh:
+        """Refined where it misses more than ``tol``, and at least where it misses most."""
+        own, (errors, blocks) = self.partition, self._errors(richer, profile)
+        target = min(tol / math.sqrt(len(errors)), errors.max() / 4)
         pieces: list[tuple[float, int]] = []
         for k, (low, degree) in enumerate(zip(own.breaks, own.degrees, strict=False)):
             if errors[k] <= max(target, errors.max() * 1e-4):
@@ -101,6 +103,15 @@ class Elements:
             pieces += [(low + cut * own.widths[k], new) for cut, new in cuts]
         breaks, degrees = zip(*pieces, strict=True)
         return replace(self, partition=Partition((*map(float, breaks), 1.0), degrees, own.corners))
+
+
+def _tails(
+    profile: Tensor, own: Partition, raised: Partition
+) -> tuple[Sequence[Tensor], np.ndarray]:
+    """Each element's coefficients, and the norm of those past its own degree."""
+    blocks = profile.split([degree + 1 for degree in raised.degrees])
+    tails = [float(block[p + 1 :].norm()) for block, p in zip(blocks, own.degrees, strict=True)]
+    return blocks, np.array(tails)
 
 
 def _seeing(start: Partition, data: Profiles, tol: float) -> Partition:
@@ -178,6 +189,9 @@ class Modes:
             return fallback
         return Modes(max(self.count, count), fallback)
 
+    def missed(self, richer: Mesh, profile: Tensor) -> float:
+        return float(profile[self.size :].norm())
+
     def refined(self, richer: Mesh, profile: Tensor, tol: float) -> Mesh:
         count = self.enriched().count + self.count // 3
         return replace(self, count=count) if count <= _MAX_MODES else self.fallback
@@ -204,6 +218,10 @@ class Pieces:
     def resolving(self, data: Profiles, tol: float) -> Pieces:
         corners = (corner for part in data for corner in part.corners)
         return Pieces(_seeing(union(self.partition, Partition.at(corners)), data, tol))
+
+    def missed(self, richer: Mesh, profile: Tensor) -> float:
+        assert isinstance(richer, Pieces)
+        return float(np.linalg.norm(_tails(profile, self.partition, richer.partition)[1]))
 
     def refined(self, richer: Mesh, profile: Tensor, tol: float) -> Pieces:
         assert isinstance(richer, Pieces)

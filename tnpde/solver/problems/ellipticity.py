@@ -56,7 +56,7 @@ class _Matrix:
         result = np.zeros((len(points), self.size, self.size))
         for field, scale, trial, test in self.parts:
             values = field.sample(points[:, [self.column[axis] for axis in field.axes]], check)
-            result[:, trial, test] += scale * np.nan_to_num(values, posinf=1e300, neginf=-1e300)
+            result[:, trial, test] += scale * np.nan_to_num(values).clip(-1e150, 1e150)
         return (result + result.swapaxes(1, 2)) / 2
 
     def lowest(self, points: np.ndarray, check: bool = True) -> np.ndarray:
@@ -85,7 +85,9 @@ class _Matrix:
         extreme = np.r_[self.lowest(likely), self.lowest(points[count:], not any(laws))]
         bad = extreme <= 0
         if self._tails.any():  # in a far tail, zero is more likely an underflow
-            bad[count:] = extreme[count:] < 0
+            ends = quantiles(laws, np.repeat([[1e-6], [1 - 1e-6]], len(laws), 1))
+            near = points[count:].clip(*np.where(self._tails, ends, [[0.0], [1.0]]))
+            bad[count:] &= (extreme[count:] < 0) | (self.lowest(near, check=False) <= 0)
         self._refuse(points, extreme, bad, what)
         if self._tails.any() and not any(isinstance(part.field, Stored) for part in self.parts):
             far = self._stretched(points)

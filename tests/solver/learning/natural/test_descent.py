@@ -101,9 +101,11 @@ def test_the_dirichlet_energy_trains_a_space_of_x_and_y():
     pde = tn.PDE(slides.UNIT, y, parameters=parameters)
     model = natural.Span(pde, lambda p: p[:, 1:] ** torch.arange(4), inner="h1")
     descent = natural.Descent(
-        model, natural.DirichletEnergy(pde, 2), natural.Scheme(samples=4000, step="mixed")
+        model,
+        natural.DirichletEnergy(pde, 2),
+        natural.Scheme(samples=2000, step=natural.Mixed(5, size=0.7, power=1)),
     )
-    for _ in range(100):
+    for _ in range(300):
         descent.step()
     assert sampled_error(descent.model, x * (1 - x) / y, slides.UNIT, parameters) < 1e-2
 

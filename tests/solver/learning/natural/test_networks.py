@@ -42,8 +42,10 @@ def test_the_christoffel_function_is_that_of_the_span_of_the_derivatives(layout)
     )
     unit, weights = torch.from_numpy(nodes), torch.from_numpy(weights.prod(1))
 
+    features = model.features(unit)
+
     def values(*cores):
-        return model.with_tree(Tree(model.tree.shape, cores)).values(unit)[:, 0] * weights.sqrt()
+        return Tree(model.tree.shape, cores).bases(features)[-1][0] * weights.sqrt()
 
     blocks = torch.func.jacfwd(values, tuple(range(9)))(*model.tree.cores)
     vectors, sizes, _ = torch.linalg.svd(torch.cat([own.flatten(1) for own in blocks], 1), False)

@@ -28,8 +28,8 @@ _CUTS = (1e-12, 1e-1)  # the range of a network's numerical rank, in relative si
 class Matrix(Design):
     """``rows`` are ``(N, m, D)``."""
 
-    def __init__(self, rows: Tensor, measured: slice) -> None:
-        self.rows, self.measured, self.size = rows, measured, rows.shape[2]
+    def __init__(self, rows: Tensor) -> None:
+        self.rows, self.size = rows, rows.shape[2]
 
     def __call__(self, direction: Tensor) -> Tensor:
         return self.rows @ direction
@@ -38,10 +38,10 @@ class Matrix(Design):
         return values.flatten() @ self.rows.flatten(0, 1)
 
     def christoffel(self) -> Tensor:
-        return self.rows[:, self.measured].square().sum((1, 2))
+        return self.rows.square().sum((1, 2))
 
     def dense(self, weights: Tensor) -> Tensor:
-        rows = (self.rows[:, self.measured] * weights.sqrt()[:, None, None]).flatten(0, 1)
+        rows = (self.rows * weights.sqrt()[:, None, None]).flatten(0, 1)
         return rows.T @ rows
 
 
@@ -50,7 +50,7 @@ class Explicit(Model):
     times the largest are left out of its tangent space."""
 
     parameters: Tensor
-    cut, measured = _CUTS[0], slice(None)
+    cut = _CUTS[0]
 
     @abstractmethod
     def jacobian(self, unit: Tensor) -> Tensor:
@@ -92,7 +92,7 @@ class Pooled(Tangent):
     model: Explicit
 
     def __init__(self, model: Explicit, pool: Tensor) -> None:
-        self.model, self._pool, rows = model, pool, model.jacobian(pool)[:, model.measured]
+        self.model, self._pool, rows = model, pool, model.jacobian(pool)
         vectors, values = left_singular(rows.flatten(0, 1).T / math.sqrt(len(pool)))
         self.dimension = int((values > model.cut * values[0]).sum())
         self._squares = values[: self.dimension] ** 2
@@ -104,7 +104,7 @@ class Pooled(Tangent):
         )
 
     def design(self, unit: Tensor) -> Design:
-        return Matrix(self.model.jacobian(unit) @ self._basis, self.model.measured)
+        return Matrix(self.model.jacobian(unit) @ self._basis)
 
     def draw(self, count: int, rng: np.random.Generator) -> Tensor:
         chosen = rng.choice(len(self._pool), count, p=self._odds / self._odds.sum())
@@ -123,7 +123,8 @@ class Pooled(Tangent):
 
 class _Pointwise(Explicit):
     """A function of points of a box. With ``inner="h1"`` it is multiplied by a factor that is zero
-    on the faces, and measured by its gradient in space."""
+    on the faces, and measured by its gradient in space. Its value counts too: that norm is
+    equivalent, and optimal samples then also see a load where all gradients vanish."""
 
     def __init__(self, domain: Any, inner: str, parameters: Tensor) -> None:
         self.box, self.like, self.parameters = box_of(domain), parameters, parameters
@@ -133,7 +134,7 @@ class _Pointwise(Explicit):
             raise ValueError(
                 f"This model has {len(parameters):,} parameters; the limit is {MAX_PARAMETERS:,}."
             )
-        self.inner, self.measured = inner, slice(int(inner == "h1"), None)
+        self.inner = inner
 
     @abstractmethod
     def _value(self, parameters: Tensor, x: Tensor) -> Tensor:
@@ -244,7 +245,7 @@ class _Orthonormal(Tangent):
         self.model, self.dimension = model, len(model.parameters)
 
     def design(self, unit: Tensor) -> Design:
-        return Matrix(self.model.jacobian(unit), slice(None))
+        return Matrix(self.model.jacobian(unit))
 
     @cached_property
     def _eye(self) -> Tensor:

@@ -79,11 +79,9 @@ class Tangent(ABC):
 
 
 class Design(ABC):
-    """The basis ``L_x b_k`` at some points, as a linear map. The inner product counts the last
-    ``measured`` of the ``m`` values, or all; a loss may read the others."""
+    """The basis ``L_x b_k`` at some points, as a linear map."""
 
     size: int
-    measured: slice = slice(None)
 
     @abstractmethod
     def __call__(self, direction: Tensor) -> Tensor:
@@ -97,10 +95,7 @@ class Design(ABC):
 
     def normal(self, weights: Tensor, direction: Tensor) -> Tensor:
         """The empirical Gramian times a direction."""
-        values = self(direction)
-        weighted = torch.zeros_like(values)
-        weighted[:, self.measured] = weights[:, None] * values[:, self.measured]
-        return self.adjoint(weighted)
+        return self.adjoint(weights[:, None] * self(direction))
 
     def dense(self, weights: Tensor) -> Tensor | None:
         """The empirical Gramian itself, where that is cheap."""

@@ -1,0 +1,1 @@
+"""tnpde beside other methods and libraries, in one run."""

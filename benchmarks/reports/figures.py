@@ -1,0 +1,27 @@
+"""The docs' pictures."""
+
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+
+IMAGES = Path(__file__).parents[2] / "docs" / "images"
+
+
+def panels(count, **options):
+    figure = Figure(figsize=(4.4 * count, 3.4), layout="constrained")
+    return figure, figure.subplots(1, count, **options)
+
+
+def band(axes, x, runs, label):
+    """The median of some runs, and the range from the lowest to the highest tenth."""
+    low, middle, high = np.percentile(runs, [10, 50, 90], axis=0)
+    (line,) = axes.loglog(x, middle, label=label)
+    axes.fill_between(x, low, high, color=line.get_color(), alpha=0.2, linewidth=0)
+
+
+def save(figure, name):
+    for axes in figure.axes:
+        if axes.get_legend_handles_labels()[0]:
+            axes.legend(fontsize="small")
+    figure.savefig(IMAGES / f"{name}.png", dpi=90)
