@@ -5,17 +5,20 @@ from tnpde.core.functions.function import Function
 from tnpde.core.kernels.dense import PINN, DecGreenNetNL, MODNet
 from tnpde.core.kernels.low_rank import DecGreenNet, DecGreenNetTT
 from tnpde.core.limits import AccuracyError
+from tnpde.core.spaces.box import TIME as t
 from tnpde.core.spaces.box import Box
 from tnpde.core.spaces.features import Features
 from tnpde.core.spaces.grids import Grid
 from tnpde.core.spaces.mesh import Mesh
 from tnpde.core.spaces.parameters import Parameters
+from tnpde.solver.api.extended import eigs, evolve
 from tnpde.solver.api.fitting import fit
 from tnpde.solver.api.green import Green
 from tnpde.solver.api.methods import Galerkin, Method
 from tnpde.solver.api.sampling import NaturalGradient
 from tnpde.solver.api.training import Training, train
 from tnpde.solver.api.verbs import green, learn, solve
+from tnpde.solver.extended.trajectory import Trajectory
 from tnpde.solver.galerkin.families import Neural
 from tnpde.solver.learning.descent import GaussNewton
 from tnpde.solver.learning.heads import Alternating
@@ -58,11 +61,15 @@ __all__ = [
     "Robin",
     "Term",
     "Training",
+    "Trajectory",
+    "eigs",
+    "evolve",
     "fit",
     "green",
     "learn",
     "natural",
     "problems",
     "solve",
+    "t",
     "train",
 ]

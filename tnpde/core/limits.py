@@ -9,6 +9,7 @@ MAX_FEATURES = 2_400  # functions on one axis
 MAX_CELLS = 500_000  # of a mesh
 MAX_UNKNOWNS = 400_000  # of one finite element solve
 MAX_SAMPLES = 1_000_000  # of one natural gradient step, or of one fit
+MAX_EIGENPAIRS = 1_000
 MAX_GRID_POINTS = 10**9  # points that a full contraction will sum
 MAX_BYTES = 2**30  # any one train, dense export or local system
 MIN_TOLERANCE = 1e-13  # what float64 leaves after a solve

@@ -5,6 +5,7 @@ sweep finds the ranks, the degrees and the jumps.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -17,7 +18,7 @@ from tnpde.core.functions.separated import Separated
 from tnpde.core.functions.validation import validate
 from tnpde.core.limits import AccuracyError, Deadline
 from tnpde.core.spaces import legendre
-from tnpde.core.spaces.laws import Laws, quantiles, shares
+from tnpde.core.spaces.laws import quantiles, shares
 from tnpde.core.spaces.partition import Partition
 from tnpde.core.spaces.resolve import EXACT, probes_around, resolve
 from tnpde.core.tensors.rounding import left_singular, rank_within
@@ -45,24 +46,24 @@ class Request:
 def cross(
     function: Objective,
     axes: tuple[int, ...],
-    laws: Laws,
+    starts: Sequence[Partition],
     request: Request,
     hints: np.ndarray | None = None,
 ) -> Separated:
-    """Approximate a function of points ``(N, len(axes))`` in the unit box, in the norm that
-    their laws weigh.
+    """Approximate a function of points ``(N, len(axes))`` in the unit box, on refinements
+    of the ``starts`` and in the norm that their laws weigh.
 
     ``hints`` are all the points at which it may hide a narrow feature. Without them, it is
     searched with many more samples. The result carries its measured error, which exceeds the
     request if the ranks explode, the function is noisy or the time runs out.
     """
     dim, rng = len(axes), np.random.default_rng(request.seed)
+    laws = [start.law for start in starts]
     count = int(np.clip(2e5 // dim, 1000, 30_000)) if hints is None else 1000
     if dim == 1:
         probes = np.r_[rng.random(count), probes_around(np.array([0.0, 1.0]))]
-        start = Partition(law=laws[0])
         return Separated.of(
-            axes[0], resolve(lambda t: function(t[:, None])[:, None], EXACT, start, probes)
+            axes[0], resolve(lambda t: function(t[:, None])[:, None], EXACT, starts[0], probes)
         )
     peaks = np.empty((0, dim)) if hints is None else hints
     samples = np.r_[quantiles(laws, scatter(rng, count, dim)), peaks]
@@ -86,7 +87,11 @@ def cross(
         way = -1 if sweep % 2 else 1  # each sweep runs forward, through the mirrored function
         try:
             swept = _sweep(
-                partial(timed, way=way), laws[::way], pivots, extra[:, ::way], inner_tol / dim**0.5
+                partial(timed, way=way),
+                starts[::way],
+                pivots,
+                extra[:, ::way],
+                inner_tol / dim**0.5,
             )
         except _OutOfTime:
             break
@@ -117,7 +122,11 @@ def cross(
 
 
 def _sweep(
-    function: Objective, laws: Laws, rights: list[np.ndarray], extra: np.ndarray, tol: float
+    function: Objective,
+    starts: Sequence[Partition],
+    rights: list[np.ndarray],
+    extra: np.ndarray,
+    tol: float,
 ) -> tuple[list[Partition], list[Tensor], float, list[np.ndarray]]:
     """Interpolate from left to right, through the old pivots and the ``extra`` points.
 
@@ -132,7 +141,7 @@ def _sweep(
         fibres = resolve(
             lambda t, a=left, b=right: _fibres(function, a, t, b),  # type: ignore[misc]
             max(tol, EXACT),
-            Partition(law=laws[site]),
+            starts[site],
             probes=extra[:8, site],
         )
         part = fibres.partition

@@ -60,6 +60,9 @@ class Field(ABC):
         """The derivative with respect to a stray symbol."""
         return Expression(sp.Integer(0), self.box, self.name)
 
+    def check_smooth(self, symbol: sp.Symbol) -> None:  # noqa: B027
+        """Refuse a stray symbol with respect to which ``rate`` would miss something."""
+
     def check_symbols(self) -> None:
         if TIME in self.stray:
             raise ValueError(f"{self.name} depends on tn.t, which only tn.evolve knows.")
@@ -159,13 +162,15 @@ class Expression(Field):
             return self
         return Expression(self.expr.xreplace(numbers), box, self.name)
 
-    def rate(self, symbol: sp.Symbol) -> Field:
+    def check_smooth(self, symbol: sp.Symbol) -> None:
         switches = self.expr.atoms(Relational, sp.Heaviside, sp.sign, sp.floor, sp.ceiling)
         if any(s.has(symbol) and s.free_symbols - self.stray for s in switches):
             raise ValueError(
                 f"{symbol} moves a jump of {self.name[0].lower() + self.name[1:]}, and no gradient "
                 f"sees that. Smooth the jump, or detach the tensor."
             )
+
+    def rate(self, symbol: sp.Symbol) -> Field:
         real = sp.Dummy(real=True)  # of a complex symbol, Abs has no derivative
         rate = self.expr.xreplace({symbol: real}).diff(real).xreplace({real: symbol})
         return Expression(rate, self.box, self.name)
@@ -229,7 +234,7 @@ class BlackBox(Field):
         if not self.axes:
             return Separated.constant(first[0])
         request = replace(request, tol=max(request.tol, self.noise))
-        return cross(self.sample, self.axes, self.box.laws_of(self.axes), request)
+        return cross(self.sample, self.axes, self.box.whole(self.axes), request)
 
 
 class Stored(Field):
@@ -303,6 +308,10 @@ def as_field(value: Any, box: Box, name: str) -> Field:
     if isinstance(value, Field) and value.box == box:
         return value
     if isinstance(value, Function):
+        if value.links and torch.is_grad_enabled():
+            raise ValueError(
+                f"{name} depends on tensors, but a field passes no gradient. Use its detach()."
+            )
         if not value.on_mesh and (moved := value.on(box)) is not None:
             return Stored(moved.compact.trimmed(), box, name)
         if value.on_mesh and set(value.box.axes[len(value.box.space) :]) <= set(box.axes):

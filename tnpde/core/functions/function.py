@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import cached_property
@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from tnpde.core.functions import statistics
+from tnpde.core.functions.dependence import Dependence, Functional, Known, Link, at_points, tracked
 from tnpde.core.functions.grouping import ungrouped
 from tnpde.core.functions.separated import Separated, add, multiply
 from tnpde.core.spaces import legendre
@@ -51,6 +52,7 @@ class Function:
     on_mesh = False
     history: Any = None
     evaluations = 0
+    links: tuple[Link, ...] = ()
 
     def __init__(
         self,
@@ -121,6 +123,27 @@ class Function:
         result.error_estimate = float(error)
         return result
 
+    def rescaled(self, factor: float, log: float = 0.0) -> Self:
+        """Times ``factor · exp(log)``, as a constant to autograd."""
+        return self._with(self.train.scaled(factor, log)).detach()
+
+    def _linked(self, links: Iterable[Link]) -> Self:
+        result = copy(self)
+        result.links = tuple(links)
+        return result
+
+    def depending(self, dependence: Dependence) -> Self:
+        return self._linked([Link(dependence)])
+
+    def detach(self) -> Self:
+        """The same function, from which no gradient flows to the tensors of ``values``."""
+        return self._linked(()) if self.links else self
+
+    def _then(
+        self, step: Callable[[Function], Function], factor: float | None = None
+    ) -> list[Link]:
+        return [link.then(step, factor) for link in self.links]
+
     @property
     def device(self) -> torch.device:
         return self.train.device
@@ -167,7 +190,15 @@ class Function:
 
     def __call__(self, points: Any) -> Tensor:
         """Values ``(n,)`` at points ``(n, d)``, differentiable with respect to the points."""
-        return self._at(self._unit(points))
+        unit = self._unit(points)
+
+        def functional(weights: Tensor) -> Functional:
+            def apply(f: Function) -> float:
+                return float(weights @ f.to(unit.device)._at(unit.detach()))
+
+            return Functional(apply, at_points(unit, weights), int(weights.count_nonzero()))
+
+        return tracked(self._at(unit), self.links, functional)
 
     def grad(self, points: Any) -> Tensor:
         """Gradients ``(n, d)`` at points ``(n, d)``, differentiable in their turn."""
@@ -178,7 +209,20 @@ class Function:
             for chunk in unit.split(max(16, chunk_rows(self.train) * 32 // max(32, self.box.dim))):
                 chunk = chunk if graph else chunk.detach().requires_grad_()
                 parts += torch.autograd.grad(self._at(chunk).sum(), chunk, create_graph=graph)
-        gradient = torch.cat(parts) / unit.new_tensor(self.box.lengths)
+        lengths = unit.new_tensor(self.box.lengths)
+
+        def functional(weights: Tensor) -> Functional:
+            def apply(f: Function) -> float:
+                return float(
+                    (
+                        weights * f.grad(unit.new_tensor(self.box.low) + lengths * unit.detach())
+                    ).sum()
+                )
+
+            representer = None if any(self.box.laws) else at_points(unit, weights / lengths, True)
+            return Functional(apply, representer, int(weights.count_nonzero()))
+
+        gradient = tracked(torch.cat(parts) / lengths, self.links, functional)
         if np.shape(points)[1] == self.box.dim:
             return gradient
         return gradient[:, self.axes]
@@ -186,7 +230,7 @@ class Function:
     def _log_measure(self, axes: Iterable[int]) -> float:
         return float(self.box.log_measures[[a for a in axes if a not in self._integrated]].sum())
 
-    def _averaged(self, axes: Sequence[int]) -> Separated:
+    def averaged(self, axes: Sequence[int]) -> Separated:
         return self.separated.integrated(axes)
 
     def _like(self, function: Separated, integrated: Iterable[int]) -> Function:
@@ -196,14 +240,28 @@ class Function:
     def integral(self) -> Tensor:
         """The integral over the domain, with parameters weighted by their laws."""
         axes = range(self.box.dim)
-        mean = self._averaged(axes).train
+        mean = self.averaged(axes).train
         mantissa, log = log_sum(mean.cores[0].flatten(), mean.log_weights)
-        return mantissa * (log + self._log_measure(axes)).exp() if mantissa else mantissa
+        measure = self._log_measure(axes)
+
+        def functional(weight: Tensor) -> Functional:
+            one = Separated.constant(float(weight), measure)
+            return Functional(lambda f: float(weight * f.integral()), lambda partitions: one)
+
+        return tracked(
+            mantissa * (log + measure).exp() if mantissa else mantissa, self.links, functional
+        )
 
     def log_norm(self) -> Tensor:
         """The logarithm of the L2 norm, which exists where the norm itself would overflow."""
         log = self.separated.log_norm + self._log_measure(range(self.box.dim)) / 2
-        return self.train.log_weights.new_tensor(log)
+
+        def functional(weight: Tensor) -> Functional:
+            own = self.rescaled(float(weight), -2 * log)
+            mean = own.compact.scaled(log=self._log_measure(range(self.box.dim)))
+            return Functional(lambda f: float((own * f).integral()), lambda partitions: mean)
+
+        return tracked(self.train.log_weights.new_tensor(log), self.links, functional)
 
     def norm(self) -> Tensor:
         """The L2 norm. That of a difference is accurate to the rounding error of its terms."""
@@ -220,10 +278,11 @@ class Function:
         if axes & self._integrated:
             again = self.box.x[min(axes & self._integrated)]
             raise ValueError(f"{again} is integrated out already.")
-        mean = self._averaged(sorted(axes))
+        mean = self.averaged(sorted(axes))
         growth = 0.0 if mean.is_zero else min(700.0, self.separated.log_norm - mean.log_norm)
         mean = replace(mean, error=self.error_estimate * math.exp(growth))
-        return self._like(mean.scaled(log=self._log_measure(axes)), self._integrated | axes)
+        result = self._like(mean.scaled(log=self._log_measure(axes)), self._integrated | axes)
+        return result._linked(self._then(lambda f: f.integrate(axes)))
 
     def _random(self) -> list[int]:
         if not (axes := [axis for axis in self.box.random if axis not in self._integrated]):
@@ -243,7 +302,10 @@ class Function:
         if not self.box.space:  # a site for the modes to live on
             function = function.over(range(-1, count))
         modes = statistics.fluctuations(function, len(function.axes) - count, self._slack)
-        return self._squares(modes, gone)
+        own = self.detach()
+        return self._squares(modes, gone)._linked(
+            self._then(lambda f: 2 * ((own - own.mean()) * f).mean())
+        )
 
     def _squares(self, parts: list[Separated], integrated: Iterable[int]) -> Function:
         total = statistics.sum_of_squares(parts, self._slack)
@@ -278,19 +340,36 @@ class Function:
     def __float__(self) -> float:
         if len(self._integrated) < self.box.dim:
             raise TypeError("Only a Function with every axis integrated out is a number.")
-        return float(self.integral())
+        return float(self.detach().integral())
 
     def _combined(self, other: Any, operation: Any) -> Function:
         if (number := _scalar(other)) is not None:
-            other = Function.of(self.box, Separated.constant(number), range(self.box.dim))
+            one = Function.of(self.box, Separated.constant(), range(self.box.dim))
+            if operation is multiply:
+                result = self.rescaled(number)._linked(self._then(lambda f: f * number, number))
+                one = self.detach()
+            else:
+                result = self + one * number
+            wanted = isinstance(other, Tensor) and other.requires_grad
+            return result._linked([*result.links, *[Link(Known([other], one))] * wanted])
         if not isinstance(other, Function):
             return NotImplemented
+        first, second = self.detach(), other.detach()
+        if operation is multiply:
+            links = self._then(second.__mul__) + other._then(first.__mul__)
+        elif first.box == second.box and first._integrated == second._integrated:
+            links = [*self.links, *other.links]
+        else:
+            links = self._then((0 * second).__add__) + other._then((0 * first).__add__)
+        return first._paired(second.to(self.device), operation)._linked(links)
+
+    def _paired(self, other: Function, operation: Any) -> Function:
         if self.on_mesh or other.on_mesh:
             first, second = (self, other) if self.on_mesh else (other, self)
-            return first.to(self.device)._joined(second.to(self.device), operation)
+            return first._joined(second, operation)
         for first, second in ((self, other), (other, self)):
             if (moved := second.on(first.box)) is not None:
-                return first.to(self.device)._joined(moved.to(self.device), operation)
+                return first._joined(moved, operation)
         raise ValueError(f"The functions live on {self.box} and {other.box}.")
 
     def _joined(self, other: Function, operation: Any) -> Function:
@@ -301,12 +380,7 @@ class Function:
         return self._combined(other, add)
 
     def __mul__(self, other: Any) -> Function:
-        number = _scalar(other)
-        return (
-            self._combined(other, multiply)
-            if number is None
-            else self._with(self.train.scaled(number))
-        )
+        return self._combined(other, multiply)
 
     def __neg__(self) -> Function:
         return self * -1
@@ -319,7 +393,11 @@ class Function:
 
     def __truediv__(self, other: Any) -> Function:
         number = _scalar(other)
-        return NotImplemented if number is None else self * (1 / number)
+        return (
+            NotImplemented
+            if number is None
+            else self * (1 / (other.double() if isinstance(other, Tensor) else number))
+        )
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -361,6 +439,6 @@ def _scalar(value: Any) -> float | None:
     symbolic = isinstance(value, sp.Expr) and value.is_number
     if not (isinstance(value, numbers.Real) or zero_dimensional or symbolic):
         return None
-    if not math.isfinite(value):
-        raise ValueError(f"A Function cannot be combined with {value}.")
-    return float(value)
+    if not math.isfinite(number := float(value.detach() if isinstance(value, Tensor) else value)):
+        raise ValueError(f"A Function cannot be combined with {number}.")
+    return number

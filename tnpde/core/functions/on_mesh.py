@@ -96,7 +96,7 @@ class MeshFunction(Function):
             where = self.box.describe(axes, self.box.from_unit(space[[row]], axes)[0])
             raise ValueError(f"Point {row} lies outside the domain: no cell holds {where}.")
 
-    def _averaged(self, axes: Sequence[int]) -> Separated:
+    def averaged(self, axes: Sequence[int]) -> Separated:
         space = set(self.box.space)
         if space.isdisjoint(axes):
             return self.separated.integrated(axes)

@@ -219,7 +219,7 @@ class Separator:
     def _crossed(self, expr: sp.Basic) -> Separated:
         axes = tuple(sorted(self.axes(expr)))
         whole = partial(self.sample, expr, axes)
-        return cross(whole, axes, self.box.laws_of(axes), self.request, self.hints(expr))
+        return cross(whole, axes, self.box.whole(axes), self.request, self.hints(expr))
 
     def hints(self, expr: sp.Basic) -> np.ndarray:
         """The points, in its axes, at which an expression may hide a narrow feature."""

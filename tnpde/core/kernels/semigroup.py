@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tnpde.core.spaces.partition import gauss
 from tnpde.core.tensors.pencils import Pencil
 from tnpde.core.tensors.plans import shared
 from tnpde.core.tensors.train import Train, normalized, on_mode
@@ -26,11 +27,26 @@ Flow = tuple[Tensor, Tensor]  # cores, and the log of a factor for each
 @dataclass(frozen=True, eq=False)
 class Times:
     """A quadrature in time. Only one with ``octaves`` serves an operator that is not symmetric:
-    after a first time of zero, its times are ``2^(k / density)`` for ``k`` in a range."""
+    after a first time of zero, its times are ``unit · 2^(k / density)`` for ``k`` in a range."""
 
     values: np.ndarray
     log_weights: np.ndarray
     octaves: tuple[float, range] | None = None
+    unit: float = 1.0
+
+    @classmethod
+    def at(cls, time: float) -> Times:
+        """The one time of the heat kernel itself."""
+        return cls(np.array([0.0, time]), np.array([-1e4, 0.0]), (1, range(1)), time)
+
+    @classmethod
+    def until(cls, end: float, first: float, count: int) -> Times:
+        """Gauss rules of ``count`` nodes on intervals that halve from ``end`` to ``first``."""
+        edges = np.r_[
+            0.0, end / 2.0 ** np.arange(max(0, math.ceil(math.log2(end / first))), -1, -1)
+        ]
+        (nodes, weights), widths = gauss(count), np.diff(edges)[:, None]
+        return cls((edges[:-1, None] + widths * nodes).ravel(), np.log(widths * weights).ravel())
 
     @classmethod
     def between(cls, first: float, last: float, density: float) -> Times:
@@ -56,11 +72,14 @@ class Times:
         logs = math.log(first) + math.pi * roots
         return cls(np.exp(logs), logs + np.log(math.pi / roots))
 
-    def error(self, lowest: float, highest: float) -> float:
-        """The largest absolute error in ``1/λ`` over a range."""
-        rates = np.geomspace(lowest, max(highest, lowest), 8 * len(self.values))
+    def error(self, lowest: float, highest: float, end: float = math.inf) -> float:
+        """The largest absolute error in ``∫ exp(-λ t) dt`` from 0 to ``end``, over a range."""
+        start = lowest if lowest > 1 / end else 0.1 / end
+        rates = np.geomspace(start, max(highest, start), 8 * len(self.values))
+        rates = np.r_[np.linspace(lowest, start, 9) + 1e-300, rates]
+        exact = -np.expm1(-rates * end) / rates
         return float(
-            abs(np.exp(self.log_weights - np.outer(rates, self.values)).sum(1) - 1 / rates).max()
+            abs(np.exp(self.log_weights - np.outer(rates, self.values)).sum(1) - exact).max()
         )
 
 
@@ -98,7 +117,7 @@ def _squared(pencil: Pencil, times: Times) -> Iterator[tuple[int, Tensor, float]
     of the slow modes.
     """
     assert times.octaves is not None
-    matrix, density, steps = pencil.stiffness, int(times.octaves[0]), times.octaves[1]
+    matrix, density, steps = times.unit * pencil.stiffness, int(times.octaves[0]), times.octaves[1]
     eye = torch.diag(matrix.new_ones(len(matrix)))
     safe = math.floor(density * math.log2(1e-2 / float(matrix.abs().sum(1).max()))) - density
     first = min(safe, steps.start)

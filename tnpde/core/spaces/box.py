@@ -15,6 +15,7 @@ from torch import Tensor
 
 from tnpde.core.limits import MAX_DIMENSION
 from tnpde.core.spaces.laws import Law, quantiles
+from tnpde.core.spaces.partition import Partition
 
 Groups = tuple[tuple[int, ...], ...]
 
@@ -104,6 +105,10 @@ class Box:
 
     def laws_of(self, axes: Iterable[int]) -> list[Law | None]:
         return [self.laws[axis] for axis in axes]
+
+    def whole(self, axes: Iterable[int]) -> list[Partition]:
+        """Each of these axes as one element, with its law."""
+        return [Partition(law=self.laws[axis]) for axis in axes]
 
     def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """Points of the unit box that follow the laws."""

@@ -152,3 +152,10 @@ def mean(partition: Partition) -> Tensor:
     row = np.zeros((1, partition.size))
     row[0, partition.offsets[:-1]] = np.sqrt(partition.masses)
     return torch.from_numpy(row)
+
+
+def jumps(partition: Partition) -> Tensor:
+    """The matrix of ``Σ (u⁺ - u⁻) v⁺`` over the elements' starts, with ``u⁻ = 0`` at the first."""
+    owners = torch.from_numpy(np.arange(len(partition.degrees)))
+    starts, ends = (_spread(partition, owners, 0 * owners.double() + side, 0) for side in (0, 1))
+    return starts.T @ starts - starts[1:].T @ ends[:-1]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tnpde.core.tensors.plans import contract
-from tnpde.core.tensors.train import normalized
+from tnpde.core.tensors.train import Train, normalized
 
 
 class Strand(NamedTuple):
@@ -113,6 +114,39 @@ class SparseCore:
 
 IDENTITY = SparseCore(1, 1, (Block(slice(0, 1), slice(0, 1), 1.0, None),))
 Operator = Sequence[SparseCore]
+
+
+def applied(operator: Operator, train: Train) -> Train:
+    """The operator times a train of one term. The ranks multiply."""
+    (cores, log_scale), products = train.plain(), []
+    for own, core in zip(operator, cores, strict=True):
+        edge = torch.diag(core.new_ones(own.left * len(core))).view(-1, own.left, len(core))
+        products.append(
+            own.push(edge.transpose(0, 1), core, core.shape[1]).permute(1, 2, 0, 3).flatten(2)
+        )
+    return Train.of(products, log_scale)
+
+
+def between(left: Train, operator: Operator, right: Train) -> float:
+    """``leftᵀ operator right``, for trains of one term."""
+    (tests, log), (trials, other) = left.plain(), right.plain()
+    edge = tests[0].new_ones(1, 1, 1)
+    for own, test, trial in zip(operator, tests, trials, strict=True):
+        edge = test.flatten(0, 1).T @ own.push(edge, trial, test.shape[1]).flatten(1, 2)
+        edge, gain = normalized(edge, keep=0)
+        log += float(gain)
+    return float(edge) * math.exp(log + other)
+
+
+def transposed(core: SparseCore) -> SparseCore:
+    def entry(own: Any) -> Any:
+        return (
+            Nodal(own.trial, own.values, own.test)
+            if isinstance(own, Nodal)
+            else own.transpose(1, 2)
+        )
+
+    return core.filled(entry)
 
 
 def bilinear(

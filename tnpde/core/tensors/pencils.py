@@ -49,6 +49,11 @@ class Pencil:
         skew = (self.rotated - self.rotated.T) * scale * scale[:, None] / 2
         return float(skew.norm())
 
+    @property
+    def is_skew(self) -> bool:
+        """Beyond rounding error."""
+        return not self.skewness < 1e-11
+
     @cached_property
     def schur(self) -> tuple[Tensor, Tensor]:
         """``T`` and ``Z`` with ``rotated = Z T Zᴴ``. Far from normal, eigenvectors would not do.
@@ -112,9 +117,10 @@ class KroneckerInverse:
     """
 
     def __init__(self, pencils: tuple[Pencil, Pencil, Pencil], floor: float, skew: bool) -> None:
-        self.pencils, self.floor, self.skew = pencils, floor, skew
+        self.pencils, self.floor = pencils, floor
         a, b, c = (pencil.values for pencil in pencils)
         self.sums = self._floored(a[:, None, None] + b[:, None] + c)
+        self._skew = [k for k in (0, 2, 1) if skew and pencils[k].is_skew]
 
     def _floored(self, values: Tensor) -> Tensor:
         return values.masked_fill(values.abs() < self.floor, self.floor)
@@ -122,23 +128,41 @@ class KroneckerInverse:
     def __call__(self, core: Tensor) -> Tensor:
         bases = [pencil.vectors for pencil in self.pencils]
         core = _transformed(core, [None if basis is None else basis.T for basis in bases])
-        return _transformed(self._substituted(core) if self.skew else core / self.sums, bases)
+        return _transformed(self._by_schur(core) if self._skew else core / self.sums, bases)
 
-    def _substituted(self, core: Tensor) -> Tensor:
-        """Bartels and Stewart's back substitution, on three legs."""
-        (a, b, c), unitaries = zip(*(pencil.schur for pencil in self.pencils), strict=True)
-        core = _transformed(core + 0j, [unitary.mH for unitary in unitaries]).mT.contiguous()
-        shifted = b.clone()
-        for i in reversed(range(len(a))):
-            core[i] -= torch.tensordot(a[i, i + 1 :], core[i + 1 :], 1)
-            diagonals = self._floored(a[i, i] + c.diagonal()[:, None] + b.diagonal())
-            for j in reversed(range(len(c))):
-                shifted.diagonal().copy_(diagonals[j])
-                right = core[i, j] - c[j, j + 1 :] @ core[i, j + 1 :]
-                core[i, j] = torch.linalg.solve_triangular(shifted, right[:, None], upper=True)[
-                    :, 0
-                ]
-        return _transformed(core.mT, list(unitaries)).real
+    def _by_schur(self, core: Tensor) -> Tensor:
+        """Bartels and Stewart's method. The symmetric legs are diagonal, and go as one batch."""
+        legs = sorted(self._skew, key=lambda k: core.shape[k])
+        others = [k for k in range(3) if k not in legs]
+        unitaries = [own.schur[1] if k in legs else None for k, own in enumerate(self.pencils)]
+        core = _transformed(core + 0j, [None if own is None else own.mH for own in unitaries])
+        shifts = self.sums.new_zeros(1)
+        for k in others:
+            shifts = (shifts[:, None] + self.pencils[k].values).flatten()
+        ordered = core.permute(*legs, *others)
+        block = ordered.reshape(*ordered.shape[: len(legs)], -1).contiguous()
+        self._substitute(block, shifts + 0j, [self.pencils[k].schur[0] for k in legs])
+        core = block.view(ordered.shape).movedim((0, 1, 2), (*legs, *others))
+        return _transformed(core, unitaries).real
+
+    def _substitute(self, block: Tensor, shifts: Tensor, triangles: list[Tensor]) -> None:
+        """Solve in place, for a triangular matrix on each leg but the last, which has shifts."""
+        first, *rest = triangles
+        if not rest and len(shifts) * len(first) < 2000:
+            matrices = first.repeat(len(shifts), 1, 1)
+            matrices.diagonal(dim1=1, dim2=2).copy_(
+                self._floored(first.diagonal() + shifts[:, None])
+            )
+            block[:] = torch.linalg.solve_triangular(matrices, block.T[:, :, None], upper=True)[
+                ..., 0
+            ].T
+            return
+        for i in reversed(range(len(first))):
+            block[i] -= torch.tensordot(first[i, i + 1 :], block[i + 1 :], 1)
+            if rest:
+                self._substitute(block[i], shifts + first[i, i], rest)
+            else:
+                block[i] /= self._floored(shifts + first[i, i])
 
 
 def _transformed(core: Tensor, matrices: list[Tensor | None]) -> Tensor:

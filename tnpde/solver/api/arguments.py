@@ -7,6 +7,7 @@ import torch
 
 from tnpde.core.functions.fields import Field, as_field
 from tnpde.core.spaces.mesh import Mesh
+from tnpde.solver.extended.gradients import Bindings
 from tnpde.solver.problems.pde import PDE
 
 
@@ -25,6 +26,14 @@ def check_plain(pde: PDE, what: str) -> PDE:
     return pde
 
 
+def check_constant(bindings: Bindings, verb: str) -> Bindings:
+    if bindings.tensors:
+        raise ValueError(
+            f"No gradient flows through {verb} to values[{bindings.symbols[0]}]. Detach it."
+        )
+    return bindings
+
+
 def check_device(device: Any) -> torch.device:
     result = torch.device("cpu" if device is None else device)
     if result.type == "cuda" and not torch.cuda.is_available():
@@ -32,8 +41,9 @@ def check_device(device: Any) -> torch.device:
     return result
 
 
-def check_sources(sources: Any, pde: PDE) -> list[Field]:
+def check_sources(sources: Any, pde: PDE, bindings: Bindings) -> list[Field]:
     """A list of sources; one alone is a list of one."""
     single = isinstance(sources, str) or getattr(sources, "ndim", None) == 0
     own = sources if isinstance(sources, Iterable) and not single else [sources]
-    return [as_field(source, pde.box, f"Source {k}") for k, source in enumerate(own)]
+    fields = (as_field(source, pde.box, f"Source {k}") for k, source in enumerate(own))
+    return [field.bound(pde.box, bindings.numbers) for field in fields]

@@ -12,8 +12,9 @@ from tnpde.core.functions.fields import as_field
 from tnpde.core.functions.function import Function
 from tnpde.core.limits import MAX_SAMPLES, AccuracyError, check_tol
 from tnpde.core.spaces.box import Box
-from tnpde.solver.api.arguments import check_device
+from tnpde.solver.api.arguments import check_constant, check_device
 from tnpde.solver.api.sampling import NaturalGradient
+from tnpde.solver.extended.gradients import Bindings
 from tnpde.solver.learning.loop import reporting
 from tnpde.solver.learning.natural.fitting import DataFit, Fit, SampledFit
 from tnpde.solver.learning.natural.networks import TensorNetwork
@@ -24,6 +25,7 @@ def fit(
     domain: Box,
     tol: float = 1e-6,
     *,
+    values: Any = None,
     method: NaturalGradient | None = None,
     device: Any = None,
     progress: bool | None = None,
@@ -47,7 +49,8 @@ def fit(
     if isinstance(target, tuple | list):
         run = DataFit(*_data(target, domain, model.like), model, own, own.max_rank, seed, deadline)
     else:
-        field = as_field(target, domain, "The target")
+        numbers = check_constant(Bindings(values, domain.x), "fit").numbers
+        field = as_field(target, domain, "The target").bound(domain, numbers)
         if field.is_zero or (method is None and field.is_separable):
             exact = field.separated(Request(tol / 10, deadline=deadline, seed=seed))
             if exact.error <= tol:

@@ -1,6 +1,6 @@
 """``Green``: the solution operator of a PDE."""
 
-from collections.abc import Callable
+from functools import partial
 from typing import Any, overload
 
 import numpy as np
@@ -17,12 +17,14 @@ from tnpde.core.tensors import export
 from tnpde.core.tensors.plans import shared
 from tnpde.core.tensors.train import Train
 from tnpde.solver.api.arguments import check_plain
-from tnpde.solver.api.methods import Prepared
+from tnpde.solver.api.methods import Galerkin, Method, Prepared
+from tnpde.solver.extended.gradients import Adjoint, Bindings, Differences
 from tnpde.solver.galerkin.adaptive import Report
 from tnpde.solver.galerkin.kernel import kernel
 from tnpde.solver.galerkin.refit import certificate, certified_error
 from tnpde.solver.galerkin.system import System
 from tnpde.solver.learning.loop import reporting
+from tnpde.solver.problems.pde import PDE
 
 
 class Green:
@@ -33,10 +35,21 @@ class Green:
     """
 
     def __init__(
-        self, prepared: Prepared, solve: Callable[[Field, Report], Function], progress: bool | None
+        self,
+        pde: PDE,
+        tol: float,
+        method: Method,
+        bindings: Bindings,
+        device: torch.device,
+        seed: int,
+        progress: bool | None,
     ) -> None:
-        self.pde, self.tol = prepared.pde, prepared.tol
-        self._prepared, self._solve, self._progress = prepared, solve, progress
+        self.pde, self.tol, self.method, self._bindings = pde, tol, method, bindings
+        self._progress, arguments = progress, (pde.bound(bindings.numbers), tol, device, seed)
+        self._solve = method.prepare(*arguments)
+        self._prepared = (
+            self._solve if isinstance(self._solve, Prepared) else Galerkin().prepare(*arguments)
+        )
 
     @overload
     def __call__(self, source: list[Any] | tuple[Any, ...]) -> list[Function]: ...
@@ -46,19 +59,43 @@ class Green:
         """The solution for a source, or a list of them for a list. If one of a list fails, the
         error's ``best`` is the list up to and with that one."""
         if not isinstance(source, list | tuple):
-            return self._one(as_field(source, self.pde.box, "The source"))
+            return self.solve(as_field(source, self.pde.box, "The source"))
         fields = [as_field(own, self.pde.box, f"Source {k}") for k, own in enumerate(source)]
         results: list[Function] = []
         for field in fields:
             try:
-                results.append(self._one(field))
+                results.append(self.solve(field))
             except AccuracyError as error:
                 raise AccuracyError(f"{field.name}: {error}", [*results, error.best]) from None
         return results
 
-    def _one(self, source: Field) -> Function:
+    def solve(self, source: Field, guess: Field | None = None) -> Function:
+        bindings, prepared, system = self._bindings, self._prepared, None
+        bound, start = (
+            own and own.bound(self.pde.box, bindings.numbers) for own in (source, guess)
+        )
+        assert bound is not None
         with reporting(self._progress, "refine") as report:
-            return self._solve(source, report)
+            if self._solve is prepared:
+                u, system = prepared.solved(bound, report, start)
+            else:
+                u = self._solve(bound, report)
+        if not bindings.tensors:
+            return u
+        for field in (source, *self.pde.fields):
+            for symbol in field.stray.intersection(bindings.symbols):
+                field.check_smooth(symbol)
+        if system is not None:
+            settings = partial(prepared.method.settings, prepared.device, prepared.seed)
+            return u.depending(Adjoint(self.pde, source, bindings, u, system, self.tol, settings))
+
+        def compute(numbers: dict[Any, float], tol: float) -> Function:
+            nearby = Green(
+                self.pde, tol, self.method, Bindings(numbers), prepared.device, prepared.seed, False
+            )
+            return nearby.solve(source, guess)
+
+        return u.depending(Differences(bindings, compute, self.tol).of(lambda side: side))
 
     def kernel(self, x: Any, y: Any) -> Tensor:
         """Values ``(n,)`` of ``G(x, y)`` at pairs of points ``(n, d)``, each to relative ``tol``.
@@ -106,7 +143,7 @@ class Green:
             "Use format='cp', which keeps the bonds diagonal." if format == "tt" else "Loosen tol."
         )
         export.check_size(zip(bonds, system.free, system.free, strict=True), remedy)
-        train = semigroup.inverse(system.pencils, times, form.symmetric).scaled(self.pde.sign)
+        train = semigroup.inverse(system.pencils, times, form.symmetric).scaled(form.pde.sign)
         return export.to_cp(train) if format == "cp" else export.to_tt_matrix(train)
 
     def __repr__(self) -> str:
@@ -117,9 +154,17 @@ class LearnedGreen(Green):
     """A Green's function for one family of sources. Every answer is that of ``model``, and is
     checked against an independent solve before it is returned."""
 
-    def __init__(self, prepared: Prepared, model: DecGreenNetTT, progress: bool | None) -> None:
-        super().__init__(prepared, self._checked, progress)
-        self.model = model
+    def __init__(
+        self, prepared: Prepared, model: DecGreenNetTT, bindings: Bindings, progress: bool | None
+    ) -> None:
+        self.pde, self.tol, self.method, self.model = (
+            prepared.pde,
+            prepared.tol,
+            prepared.method,
+            model,
+        )
+        self._prepared, self._solve = prepared, self._checked
+        self._bindings, self._progress = bindings, progress
 
     def _checked(self, source: Field, report: Report) -> Function:
         solver, deadline = self._prepared.solver(), self._prepared.deadline()

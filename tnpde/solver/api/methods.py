@@ -14,9 +14,12 @@ from tnpde.core.limits import Deadline
 from tnpde.core.spaces.features import Features
 from tnpde.core.spaces.mesh import Mesh
 from tnpde.solver.api.arguments import check_plain
-from tnpde.solver.galerkin.adaptive import Report, Solver
+from tnpde.solver.extended.newton import Newton
+from tnpde.solver.extended.settings import Settings
+from tnpde.solver.galerkin.adaptive import Refinement, Report, Solver, silent
 from tnpde.solver.galerkin.families import Family, Neural, Sized
 from tnpde.solver.galerkin.refit import solve_in, unsuitable
+from tnpde.solver.galerkin.system import System
 from tnpde.solver.meshed.solver import solve_on_mesh
 from tnpde.solver.problems.pde import PDE
 
@@ -82,6 +85,12 @@ class Galerkin:
     def prepare(self, pde: PDE, tol: float, device: torch.device, seed: int) -> Prepared:
         return Prepared(self, pde, tol, device, seed)
 
+    def settings(self, device: torch.device, seed: int, report: Report = silent) -> Settings:
+        """Those of a call that makes many linear solves."""
+        return Settings(
+            self.max_rank, device, seed, Deadline(self.time_limit or LONG_LIMIT), report
+        )
+
 
 class Prepared:
     """Galerkin's method, bound to a PDE. The first call sets it up, within its own time limit."""
@@ -114,11 +123,24 @@ class Prepared:
         return self._solver
 
     def __call__(self, source: Field, report: Report) -> Function:
+        return self.solved(source, report)[0]
+
+    def solved(
+        self, source: Field, report: Report, guess: Field | None = None
+    ) -> tuple[Function, Callable[[], System] | None]:
+        """The solution, and where there is one the linear system that it solves."""
         deadline, features = self.deadline(), self.method.features
+        if self.pde.nonlinearity:
+            newton = Newton(self.pde, source, self.method.settings(self.device, self.seed, report))
+            u = newton.continued(self.tol) if guess is None else newton.guessed(guess, self.tol)
+            return u, None if u.on_mesh else lambda: newton.jacobian(u, self.tol)
         if isinstance(self.pde.domain, Mesh):
             settings = self.tol, self.method.max_rank, self.device, self.seed
-            return solve_on_mesh(self.pde, source, *settings, deadline, report)
+            return solve_on_mesh(self.pde, source, *settings, deadline, report), None
         if features is None:
-            return self.solver(deadline).solve(source, self.tol, deadline, report)
+            run = Refinement(self.solver(deadline), source, self.tol, deadline, report)
+            return run.run(), lambda: run.levels.fine
         family = features if isinstance(features, Family) else Sized(features)
-        return solve_in(self.solver(deadline), source, family, self.groups, self.tol, deadline)
+        return solve_in(
+            self.solver(deadline), source, family, self.groups, self.tol, deadline
+        ), None

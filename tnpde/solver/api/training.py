@@ -13,9 +13,16 @@ from tnpde.core.functions.fields import Field
 from tnpde.core.kernels.low_rank import DecGreenNetTT, LowRank
 from tnpde.core.kernels.model import Model
 from tnpde.core.limits import AccuracyError
-from tnpde.solver.api.arguments import check_device, check_pde, check_plain, check_sources
+from tnpde.solver.api.arguments import (
+    check_constant,
+    check_device,
+    check_pde,
+    check_plain,
+    check_sources,
+)
 from tnpde.solver.api.methods import Galerkin, Prepared
 from tnpde.solver.api.sampling import NaturalGradient
+from tnpde.solver.extended.gradients import Bindings
 from tnpde.solver.galerkin.refit import certificate
 from tnpde.solver.learning.descent import Factory, GaussNewton, GaussNewtonSteps, TorchSteps
 from tnpde.solver.learning.heads import Alternating, HeadSteps, why_not
@@ -76,6 +83,7 @@ def train(
     sources: Any,
     data: Any = None,
     *,
+    values: Any = None,
     method: Training | NaturalGradient | None = None,
     device: Any = None,
     progress: bool | None = None,
@@ -86,8 +94,9 @@ def train(
     ``data`` are measurements, each ``(source, points, values)`` or ``(source, solution)``. With
     no ``sources``, the model learns from them alone.
     """
-    pde = check_plain(check_pde(pde).bound({}), "train")
-    fields, data = check_sources(sources, pde), list(data or ())
+    bindings = check_constant(Bindings(values, check_pde(pde).box.x), "train")
+    pde = check_plain(pde.bound(bindings.numbers), "train")
+    fields, data = check_sources(sources, pde, bindings), list(data or ())
     method = Training(method) if isinstance(method, NaturalGradient) else method or Training()
     if not isinstance(model, Model) or not isinstance(method, Training):
         wrong = method if isinstance(model, Model) else model

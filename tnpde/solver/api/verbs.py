@@ -2,18 +2,27 @@
 
 ``tol`` is the relative L2 error against the true solution of the PDE. Each verb meets it or
 raises ``AccuracyError``. ``progress`` is by default shown on a terminal only, and ``seed`` fixes
-the samples that approximate and validate fields, and the networks' initial weights.
+the samples that approximate and validate fields, and the networks' initial weights. ``values``
+gives numbers to further symbols in the fields; where they are tensors, gradients flow to them.
 """
 
 from dataclasses import replace
 from typing import Any
 
+from tnpde.core.functions.fields import as_field
 from tnpde.core.functions.function import Function
 from tnpde.core.kernels.low_rank import DecGreenNetTT
 from tnpde.core.limits import AccuracyError, check_tol
-from tnpde.solver.api.arguments import check_device, check_pde, check_plain, check_sources
+from tnpde.solver.api.arguments import (
+    check_constant,
+    check_device,
+    check_pde,
+    check_plain,
+    check_sources,
+)
 from tnpde.solver.api.green import Green, LearnedGreen
-from tnpde.solver.api.methods import Galerkin, Method, Prepared
+from tnpde.solver.api.methods import Galerkin, Method
+from tnpde.solver.extended.gradients import Bindings
 from tnpde.solver.galerkin.families import Neural
 from tnpde.solver.galerkin.refit import shortfall
 from tnpde.solver.learning.heads import Alternating, HeadSteps
@@ -25,18 +34,19 @@ def green(
     pde: PDE,
     tol: float = 1e-6,
     *,
+    values: Any = None,
     method: Method | None = None,
     device: Any = None,
     progress: bool | None = None,
     seed: int = 0,
 ) -> Green:
     """The Green's function of a PDE, for every source."""
-    arguments = check_pde(pde).bound({}), check_tol(tol), check_device(device), seed
+    bindings = Bindings(values, check_pde(pde).box.x)
     if not (method is None or (isinstance(method, Method) and not isinstance(method, type))):
         raise TypeError(f"method must be a Method such as Galerkin(), not {method!r:.60}.")
-    solver = (method or Galerkin()).prepare(*arguments)
-    prepared = solver if isinstance(solver, Prepared) else Galerkin().prepare(*arguments)
-    return Green(prepared, solver, progress)
+    return Green(
+        pde, check_tol(tol), method or Galerkin(), bindings, check_device(device), seed, progress
+    )
 
 
 def solve(
@@ -44,17 +54,26 @@ def solve(
     source: Any = 0,
     tol: float = 1e-6,
     *,
+    guess: Any = None,
+    values: Any = None,
     method: Method | None = None,
     device: Any = None,
     progress: bool | None = None,
     seed: int = 0,
 ) -> Function:
-    """The solution of a PDE for one source."""
+    """The solution of a PDE for one source. With a nonlinearity it is the one on the branch from
+    N = 0, or the one that Newton's method reaches from the field ``guess``."""
     if isinstance(source, list | tuple):
         raise TypeError(
             f"solve takes one source, not the list {source!r:.60}. Use green(pde)(sources)."
         )
-    return green(pde, tol, method=method, device=device, progress=progress, seed=seed)(source)
+    own = green(pde, tol, values=values, method=method, device=device, progress=progress, seed=seed)
+    start = (
+        None
+        if guess is None
+        else as_field(guess.detach() if isinstance(guess, Function) else guess, pde.box, "guess")
+    )
+    return own.solve(as_field(source, pde.box, "The source"), start)
 
 
 def learn(
@@ -62,6 +81,7 @@ def learn(
     sources: Any,
     tol: float = 1e-6,
     *,
+    values: Any = None,
     method: Galerkin | None = None,
     device: Any = None,
     progress: bool | None = None,
@@ -72,8 +92,13 @@ def learn(
     It chooses the ranks and the widths. ``G.model`` is the trained ``DecGreenNetTT``, and ``G``
     raises for a source on which that misses ``tol``.
     """
-    pde = check_plain(check_pde(pde).bound({}), "learn")
-    fields, tol, method = check_sources(sources, pde), check_tol(tol), method or Galerkin()
+    bindings = check_constant(Bindings(values, check_pde(pde).box.x), "learn")
+    pde = check_plain(pde.bound(bindings.numbers), "learn")
+    fields, tol, method = (
+        check_sources(sources, pde, bindings),
+        check_tol(tol),
+        method or Galerkin(),
+    )
     if not fields:
         raise ValueError("sources is empty; learn needs at least one.")
     features = (method.features or Neural()) if isinstance(method, Galerkin) else None
@@ -88,7 +113,7 @@ def learn(
         model, prepared.solver(deadline), fields, Alternating(tol, features.trained), deadline
     )
     history = run(stepper, progress=progress)
-    result = LearnedGreen(prepared, model, progress)
+    result = LearnedGreen(prepared, model, bindings, progress)
     if history.stopped == "interrupted" and not history.best_step:
         raise KeyboardInterrupt
     if not stepper.error <= tol:

@@ -25,18 +25,33 @@ SAFETY = 2.0  # covers the richer space's error as long as that is at most 0.9 o
 _MAX_STEPS = 60
 MAX_RANK = 256
 _KEPT_SIZE = 500  # a larger mesh serves one source, and would slow down the next
+STALLED = "refinement stopped reducing the error, at a singularity or at rounding error. Loosen tol"
 RESONANCE = (
     "the problem is at or near a resonance, where the operator has an eigenvalue of zero and no "
     "unique solution. Change the reaction or the domain"
 )
 
 
-class _Stopped(Exception):
+class Stopped(Exception):
     """Refinement cannot go on, for the reason given."""
 
 
+def silent(error: float) -> None:
+    """The report that nobody reads."""
+
+
+def check_size(meshes: Sequence[Mesh]) -> int:
+    """The largest size, which must leave room for enrichment."""
+    if (size := max(mesh.size for mesh in meshes)) > 0.75 * MAX_FEATURES:
+        raise Stopped(f"an axis reached the limit of {MAX_FEATURES:,} basis functions. Loosen tol")
+    return size
+
+
 class Solver:
-    """Solves one PDE in the default features, and keeps its meshes for the next source."""
+    """Solves one PDE in the default features, and keeps its meshes for the next source.
+
+    Given ``meshes`` are taken to see the data already.
+    """
 
     def __init__(
         self,
@@ -46,78 +61,112 @@ class Solver:
         device: torch.device,
         seed: int,
         deadline: Deadline,
+        meshes: Sequence[Mesh] = (),
     ) -> None:
-        self.pde, self.device, self.seed = pde, device, seed
+        self.pde, self.device, self.seed, self._given = pde, device, seed, list(meshes)
         self.max_rank, self.max_diagonal_rank = max_rank or MAX_RANK, max_rank or math.inf
         # The ranks of a random coefficient grow quickly with its accuracy, and the cost with them.
         data_tol = tol / (20 if pde.box.random else 1e3)
-        self._prepare(max(tol, MIN_TOLERANCE), max(data_tol, 1e-14), deadline)
+        self.prepare(max(tol, MIN_TOLERANCE), max(data_tol, 1e-14), deadline)
 
-    def _prepare(self, tol: float, data_tol: float, deadline: Deadline) -> None:
+    def prepare(self, tol: float, data_tol: float, deadline: Deadline) -> None:
         self.data_tol = data_tol
         self.form = WeakForm(self.pde, Request(data_tol, deadline=deadline, seed=self.seed))
-        self.hierarchy = Hierarchy(self.form, max(tol, self.form.worst[0]), self.device)
-        self.meshes = self.hierarchy.start
+        self.hierarchy = Hierarchy(self.form, self.device)
+        self.meshes = self._given or self.hierarchy.start(max(tol, self.form.worst[0]))
+
+    def seeing(self, meshes: Sequence[Mesh], data: Separated, tol: float) -> list[Mesh]:
+        if self._given:
+            return list(meshes)
+        return self.hierarchy.resolving(meshes, [data], max(tol, data.error))
 
     def solve(
-        self, source: Field, tol: float, deadline: Deadline, report: Report = lambda error: None
+        self, source: Field, tol: float, deadline: Deadline, report: Report = silent
     ) -> Function:
         """The solution to relative L2 error ``tol``, or ``AccuracyError``."""
-        run = _Run(self, source, tol if tol >= MIN_TOLERANCE else 1e-9, deadline, report)
-        try:
-            result = run.refine()
-            if result.error_estimate <= tol:
-                return result
-            cause = f"float64 rounding allows no tol below {MIN_TOLERANCE:g}. Loosen tol"
-        except _Stopped as stop:
-            cause = str(stop)
-        estimate = math.inf if run.best is None else run.best.error_estimate
-        raise AccuracyError.missed(estimate, tol, cause, run.best)
+        return Refinement(self, source, tol, deadline, report).run()
 
 
-class _Run:
-    """The refinement for one source."""
+class Refinement:
+    """The refinement for one source, from a ``start`` if there is one. A subclass changes what is
+    compared. Afterwards ``meshes`` and ``levels`` are those of the result."""
 
     def __init__(
-        self, solver: Solver, field: Field, tol: float, deadline: Deadline, report: Report
+        self,
+        solver: Solver,
+        field: Field,
+        tol: float,
+        deadline: Deadline,
+        report: Report = silent,
+        start: Function | None = None,
     ):
-        self.solver, self.field, self.tol = solver, field, tol
-        self.deadline, self.report = deadline, report
+        self.solver, self.field, self.deadline, self.report = solver, field, deadline, report
+        self.asked, self.tol = tol, tol if tol >= MIN_TOLERANCE else 1e-9
+        self.start = None if start is None or start.separated.is_zero else start
         self.best: Function | None = None
-        self.request = Request(max(tol / 100, 1e-14), deadline=deadline, seed=solver.seed)
+        self.request = Request(max(self.tol / 100, 1e-14), deadline=deadline, seed=solver.seed)
+        self.meshes = solver.meshes
 
-    def refine(self) -> Function:
+    @property
+    def levels(self) -> Levels:
+        return self.solver.hierarchy.levels(self.meshes)
+
+    def run(self) -> Function:
+        try:
+            result = self._refine()
+            if result.error_estimate <= self.asked:
+                return result
+            cause = f"float64 rounding allows no tol below {MIN_TOLERANCE:g}. Loosen tol"
+        except Stopped as stop:
+            cause = str(stop)
+        estimate = math.inf if self.best is None else self.best.error_estimate
+        raise AccuracyError.missed(estimate, self.asked, cause, self.best)
+
+    def _compared(
+        self, levels: Levels, source: Separated, latest: Function | None, inner: float
+    ) -> Comparison:
+        """The solutions on both levels. Sweeps take ``inner`` as their tolerance."""
+        load, solver = levels.fine.load(source), self.solver
+        return levels.by_sums(load, self.tol, solver.max_diagonal_rank) or levels.by_sweeps(
+            source, load, latest, inner, solver.max_rank, self.deadline
+        )
+
+    def _sensitivity(self, levels: Levels, source: Separated, log_norm: float) -> Sensitivity:
+        return sensitivity(levels.fine, source, log_norm)
+
+    def _guide(self, latest: Function) -> Function:
+        """What the meshes are refined for."""
+        return latest
+
+    def _is_zero(self, source: Separated) -> bool:
+        return source.is_zero and not (self.solver.form.values or self.solver.form.fluxes)
+
+    def _refine(self) -> Function:
         solver, tol = self.solver, self.tol
         if solver.form.worst[0] > 10 * tol:
             raise self._too_rough(*solver.form.worst[::-1])
         source, meshes = self._prepared(solver.meshes)
-        if source.is_zero and not (solver.form.values or solver.form.fluxes):
+        if self._is_zero(source):
+            self.meshes = meshes
             self._check_resonance(solver.hierarchy.levels(meshes))
             self.best = Function.of(solver.form.box, source.to(solver.device))
             return self.best
         # Over parameters the singular values fall slowly, and each digit to spare is dear.
-        least, first, lead = (
-            (tol / 4, 1e-3, 50) if solver.form.box.random else (tol / 12, 1e-4, 300)
-        )
-        latest, estimates, inner = None, [math.inf] * 6, max(least, first)
+        random = solver.form.box.random
+        least, first, lead = (tol / 4, 1e-3, 50) if random else (tol / 12, 1e-4, 300)
+        latest, estimates = self.start, [math.inf] * 6
+        if latest is not None and latest.error_estimate:
+            first = min(first, latest.error_estimate / lead)
+        inner = max(least, first)
         for _ in range(_MAX_STEPS):
-            if (
-                size := max(mesh.size for mesh in meshes)
-            ) > 0.75 * MAX_FEATURES:  # before enrichment
-                raise _Stopped(
-                    f"an axis reached the limit of {MAX_FEATURES:,} basis functions. Loosen tol"
-                )
+            size = check_size(meshes)
             levels = solver.hierarchy.levels(meshes)
             if not self._check_resonance(levels):
                 meshes = shared(lambda mesh: mesh.enriched(), meshes)
                 continue
-            load = levels.fine.load(source)
-            compared = levels.by_sums(load, tol, solver.max_diagonal_rank)
-            swept = compared is None
-            compared = compared or levels.by_sweeps(
-                source, load, latest, inner, solver.max_rank, self.deadline
-            )
-            fixed = sensitivity(levels.fine, source, compared.log_norm)
+            compared = self._compared(levels, source, latest, inner)
+            swept = compared.coarse is not None
+            fixed = self._sensitivity(levels, source, compared.log_norm)
             estimate = SAFETY * compared.gap + compared.algebraic + fixed.total
             estimate = estimate if math.isfinite(estimate) else math.inf
             latest = compared.function.with_estimate(estimate)
@@ -126,6 +175,7 @@ class _Run:
                 self.best = result
             self.report(estimate)
             if estimate <= tol:
+                self.meshes = meshes
                 solver.meshes = meshes if size <= _KEPT_SIZE else solver.meshes
                 return result
 
@@ -136,9 +186,9 @@ class _Run:
             self._check_progress(compared, levels, estimates)
             if not swept or compared.gap > 3 * inner or inner <= least:
                 target = max(tol / 8, inner if swept and inner > least else 0.0)
-                meshes = solver.hierarchy.refined(meshes, latest, target)
+                meshes = solver.hierarchy.refined(meshes, self._guide(latest), target)
             inner = max(least, min(inner, compared.gap / lead))
-        raise _Stopped("refinement did not converge. Loosen tol")
+        raise Stopped("refinement did not converge. Loosen tol")
 
     def _prepared(self, meshes: Sequence[Mesh]) -> tuple[Separated, list[Mesh]]:
         """The source in separated form, and meshes that see it."""
@@ -150,7 +200,7 @@ class _Run:
         if 1e-13 < 10 * source.error < self.request.tol and max(source.train.ranks) > 2:
             slack = self.request.tol / 2  # it was approximated more closely for another use
             source = replace(source.rounded(slack), error=source.error + slack)
-        meshes = self.solver.hierarchy.resolving(meshes, [source], max(self.tol, source.error))
+        meshes = self.solver.seeing(meshes, source, self.tol)
         if form.floating and form.symmetric and (form.fluxes or not source.is_zero):
             log_size, inflow, error = data_size(form, source)
             if abs(inflow) > max(self.tol / 10, 10 * error, 1e-13):
@@ -180,7 +230,7 @@ class _Run:
             near = (
                 fixed.rounding > 1e-12 and solver.hierarchy.levels(meshes).fine.spectrum.lowest < 0
             )
-            raise _Stopped(RESONANCE if near else "float64 rounding allows no more. Loosen tol")
+            raise Stopped(RESONANCE if near else "float64 rounding allows no more. Loosen tol")
         if fixed.source > fixed.operator:
             name, error, asked = self.field.name, source.error, self.request.tol
             self.request = replace(self.request, tol=max(error * tol / fixed.source / 10, 1e-14))
@@ -191,15 +241,15 @@ class _Run:
             error = max([solver.form.worst[0], *(trace.function.error for trace in traces)])
             wanted = max(min(error, asked) * tol / fixed.operator / 10, 1e-14)
             if possible := error <= 10 * asked and wanted < asked:
-                solver._prepare(tol, wanted, self.deadline)
+                solver.prepare(tol, wanted, self.deadline)
                 meshes = solver.meshes
         if not possible:
             raise self._too_rough(name, error)
         return self._prepared(meshes)
 
-    def _too_rough(self, name: str, error: float) -> _Stopped:
+    def _too_rough(self, name: str, error: float) -> Stopped:
         late = f" before time_limit={self.deadline.seconds:g} s ran out" * self.deadline.passed
-        return _Stopped(
+        return Stopped(
             f"{name[0].lower() + name[1:]} could be approximated only to {error:.1e}{late}. It is "
             f"noisy, oscillates too fast, or needs too high a rank, as does a jump or kink that "
             f"does not follow the axes. Smooth it or loosen tol"
@@ -209,22 +259,24 @@ class _Run:
         """Whether the eigenvalue nearest zero has settled away from it. A source that does not
         excite its mode would otherwise pass, with one solution of many."""
         form, spectrum = self.solver.form, levels.fine.spectrum
-        if not (form.separable and form.symmetric) or spectrum.lowest > spectrum.scale / 2:
+        if (
+            not (form.separable and form.symmetric and form.pde.steady)
+            or spectrum.lowest > spectrum.scale / 2
+        ):
             return True
         if spectrum.gap <= max(4e-16 / min(self.tol, 1e-3), 1e-14) * spectrum.scale:
-            raise _Stopped(RESONANCE)
+            raise Stopped(RESONANCE)
         return abs(levels.coarse.spectrum.gap - spectrum.gap) < spectrum.gap / 2
 
     def _check_progress(self, compared: Comparison, levels: Levels, estimates: list[float]) -> None:
         spectrum = levels.fine.spectrum
-        indefinite = spectrum.lowest < 0 and not self.solver.form.floating
+        indefinite = (
+            spectrum.lowest < 0 and self.solver.pde.steady and not self.solver.form.floating
+        )
         hint = f"; or {RESONANCE}" if indefinite else ""
         if self.deadline.passed:
-            raise _Stopped(self.deadline.complaint + hint)
+            raise Stopped(self.deadline.complaint + hint)
         if compared.obstacle:
-            raise _Stopped(compared.obstacle + hint)
+            raise Stopped(compared.obstacle + hint)
         if min(estimates[-6:]) > 0.7 * min(estimates[:-6]):
-            raise _Stopped(
-                f"refinement stopped reducing the error, at a singularity or at rounding error. "
-                f"Loosen tol{hint}"
-            )
+            raise Stopped(STALLED + hint)

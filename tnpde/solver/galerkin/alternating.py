@@ -9,7 +9,7 @@ stays a Kronecker sum under projection and is inverted exactly there.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
@@ -55,7 +55,7 @@ class Outcome(NamedTuple):
     obstacle: str | None
 
 
-class _Term:
+class Term:
     """``weight · operator @ cores`` in the residual, as the current sweep's direction sees it."""
 
     def __init__(self, weight: float, operator: Operator, cores: list[Tensor]) -> None:
@@ -67,13 +67,13 @@ class _Term:
         self.cores = [core.transpose(0, 2) for core in reversed(self.cores)]
 
 
-class _Frame:
+class Frame:
     """The projections of every term, and of the separable part, on a train's orthonormal cores.
 
     Bonds up to the current site hold what lies to their left, and the others what lies right.
     """
 
-    def __init__(self, terms: list[_Term], like: Tensor) -> None:
+    def __init__(self, terms: list[Term], like: Tensor) -> None:
         self.terms, bonds = terms, len(terms[0].cores) + 1
         self.edges = [[like.new_ones(1, 1, 1)] * len(terms)] * bonds
         self.pencils = [Pencil(like.new_zeros(1, 1))] * bonds
@@ -99,7 +99,9 @@ class _Frame:
         self.pencils.reverse()
 
 
-class _Sweeper:
+class Sweeper:
+    """The residual is the sum of ``terms``: first the ``given`` ones, and then those in ``x``."""
+
     def __init__(self, equations: Equations, guess: Train, max_ranks: Sequence[int], seed: int):
         self.equations, self.pencils = equations, list(equations.pencils)
         self.max_ranks, self.rng = list(max_ranks), np.random.default_rng(seed)
@@ -113,10 +115,10 @@ class _Sweeper:
         self.terms = []
         for sign, operator, train in given:
             own, log = rounded(train).plain()
-            self.terms.append(_Term(sign * math.exp(log - self.log_scale), operator, own))
-        self.x = _Term(-1.0, equations.operator, cores)
-        self.terms.append(self.x)
-        self.solution, self.error = _Frame(self.terms, cores[0]), _Frame(self.terms, cores[0])
+            self.terms.append(Term(sign * math.exp(log - self.log_scale), operator, own))
+        self.given, self.x = len(self.terms), Term(-1.0, equations.operator, cores)
+        self.terms += self._in_x(identity)
+        self.solution, self.error = Frame(self.terms, cores[0]), Frame(self.terms, cores[0])
 
         # The error starts along the guess: a random train is orthogonal to all in high dimension.
         rows = 1
@@ -125,21 +127,28 @@ class _Sweeper:
             start[0] = core[0, :, :1]
             direction = self._widened(start, 4)
             for frame, own_core in ((self.solution, core), (self.error, direction)):
-                frame.advance(k, own_core, self._pushed(frame, k, len(self.terms)), self.pencils[k])
+                frame.advance(
+                    k, own_core, self._pushed(frame, k, range(len(self.terms))), self.pencils[k]
+                )
             rows = direction.shape[2]
         self._flip()
+
+    def _in_x(self, identity: Operator) -> list[Term]:
+        return [self.x]
 
     def _flip(self) -> None:
         for part in (*self.terms, self.solution, self.error):
             part.flip()  # type: ignore[attr-defined]
+        for term in self.terms[self.given :]:
+            term.cores = self.x.cores
         self.pencils.reverse()
         self.max_ranks.reverse()
         self.mirrored = not self.mirrored
 
-    def _pushed(self, frame: _Frame, k: int, count: int) -> list[Tensor]:
-        return [frame.push(k, term, len(self.pencils[k].values)) for term in range(count)]
+    def _pushed(self, frame: Frame, k: int, terms: range) -> list[Tensor]:
+        return [frame.push(k, term, len(self.pencils[k].values)) for term in terms]
 
-    def _inverse(self, left: _Frame, k: int, right: _Frame) -> KroneckerInverse:
+    def _inverse(self, left: Frame, k: int, right: Frame) -> KroneckerInverse:
         pencils = left.pencils[k], self.pencils[k], right.pencils[k + 1]
         return KroneckerInverse(pencils, self.equations.floor, self.equations.skew)
 
@@ -188,7 +197,7 @@ class _Sweeper:
 
     def sweep(self, tol: float, deadline: Deadline) -> float:
         """Solve for each core in turn. Returns the relative size of all the changes."""
-        sites, given = len(self.pencils), len(self.terms) - 1
+        sites, given, own = len(self.pencils), range(self.given), range(self.given, len(self.terms))
         tol, changes = tol / (4 * math.sqrt(sites)), []
         self.capped, self.discarded = None, 0.0
         for k in range(sites):
@@ -202,26 +211,25 @@ class _Sweeper:
             self.x.cores[k] = core
             if k == sites - 1 or deadline.passed:
                 break
-            n, kept = core.shape[1], self._truncated(k, core, tol)
+            kept = self._truncated(k, core, tol)
             carry = kept.T @ core.flatten(0, 1)
             self.x.cores[k] = (kept @ carry).view(core.shape)
 
-            residual = self.error.close(k, [*loads, self.solution.push(k, given, n)])
+            residual = self.error.close(k, loads + self._pushed(self.solution, k, own))
             wanted = self._inverse(self.solution, k, self.error)(residual).flatten(0, 1)
             wider, factor = torch.linalg.qr(torch.cat([kept, wanted], 1))
             carry = factor[:, : len(carry)] @ carry
             self.x.cores[k] = wider = wider.unflatten(0, core.shape[:2])
             self.x.cores[k + 1] = torch.tensordot(carry, self.x.cores[k + 1], 1)
 
-            pushed = self._pushed(self.error, k, given + 1)
-            residual = self.error.close(k, [*pushed[:-1], pushed[-1] @ carry])
+            pushed = self._pushed(self.error, k, range(len(self.terms)))
+            residual = self.error.close(k, pushed[: self.given] + [pushed[j] @ carry for j in own])
             error = self._inverse(self.error, k, self.error)(residual)
             self.error.advance(
                 k, self._widened(error, 3 + kept.shape[1] // 2), pushed, self.pencils[k]
             )
-            self.solution.advance(
-                k, wider, [*loads, self.solution.push(k, given, n)], self.pencils[k]
-            )
+            pushed = loads + self._pushed(self.solution, k, own)
+            self.solution.advance(k, wider, pushed, self.pencils[k])
         self._flip()
         return math.hypot(*changes)
 
@@ -251,6 +259,7 @@ def solve(
     max_ranks: Sequence[int],
     deadline: Deadline,
     seed: int = 0,
+    kind: Callable[..., Sweeper] = Sweeper,
 ) -> Outcome:
     """Sweep until the solution changes by less than ``tol``, relative to its norm.
 
@@ -258,7 +267,7 @@ def solve(
     """
     affordable = _affordable_ranks(equations)
     limits = list(map(min, max_ranks, affordable))
-    sweeper = _Sweeper(equations, rounded(guess, max_ranks=limits), limits, seed)
+    sweeper = kind(equations, rounded(guess, max_ranks=limits), limits, seed)
     best, train, changes, obstacle = math.inf, guess, [math.inf] * 6, None
     for _ in range(_MAX_SWEEPS):
         # While the changes are large, the ranks need not serve the final accuracy.

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from tnpde.core.functions.grouping import Site, grouped
+from tnpde.core.spaces import legendre
 from tnpde.core.spaces.box import Groups
 from tnpde.core.spaces.features import Features
 from tnpde.core.spaces.grids import gauss_rule
 from tnpde.core.spaces.partition import CONSTANT, integrating
 from tnpde.core.tensors.operators import Nodal, SparseCore, Strand, weave
-from tnpde.solver.problems.weak_form import MEAN, Factor, WeakTerm
+from tnpde.solver.problems.weak_form import MEAN, UPWIND, Factor, WeakTerm
 
 
 class Label(NamedTuple):
@@ -85,6 +86,9 @@ def site_matrix(label: Label, test: Features, trial: Features, like: Tensor) -> 
     left = right if test is trial and of_test == of_trial else test.jet(nodes, [of_test])[0]
     if any(factor.side == MEAN for factor in factors):
         return torch.outer(weights @ left, weights @ right)[None, :, :, None]
+    if any(factor.side == UPWIND for factor in factors):
+        jumps = legendre.jumps(test.partitions[0]).to(like)
+        return (left.T @ (weights[:, None] * right) + jumps)[None, :, :, None]
     values = weights[None, :, None]
     if coefficient is not None:
         values = values * coefficient.at(nodes)[0]

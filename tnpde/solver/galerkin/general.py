@@ -17,10 +17,15 @@ STRONG_ADVECTION = 8.0  # beyond it, iterations cost more than the triangular so
 def equations(system: System, load: Load) -> Equations:
     """A system's equations, with the preconditioner that suits its operator."""
     form, spectrum = system.form, system.spectrum
-    skew = spectrum.skewness > STRONG_ADVECTION
+    skew = form.box.timed or spectrum.skewness > STRONG_ADVECTION
     exact = form.separable and not form.floating and (form.symmetric or skew)
     contrast = 1.0 if form.separable else form.contrast
-    if not exact and spectrum.lowest < spectrum.spacing / 10 and not form.floating:
+    if (
+        not exact
+        and spectrum.lowest < spectrum.spacing / 10
+        and form.pde.steady
+        and not form.floating
+    ):
         contrast *= 100  # near a singular operator, a small difference is a large one
     floor = system.layout.anchor / 1e3 if form.floating else 1e-10 * spectrum.spacing * (not exact)
     volume, lift = load

@@ -31,7 +31,7 @@ _SHARED_SIZE = 400  # past this, axes with one operator but different data get t
 class Hierarchy:
     """Axes with the same operator hold the same mesh object, and so share all its work."""
 
-    def __init__(self, form: WeakForm, tol: float, device: torch.device) -> None:
+    def __init__(self, form: WeakForm, device: torch.device) -> None:
         self.form, self.device = form, device
         self.layout = Layout(form, form.box.groups())
         self.constraints = [form.boundary.constraints([axis]) for axis in range(form.box.dim)]
@@ -39,12 +39,14 @@ class Hierarchy:
         self._bases = lru_cache(maxsize=16)(self._basis)
         self._levels: tuple[tuple[Mesh, ...], Levels] | None = None
 
-        counts = Counter(self.layout.axes)
+    def start(self, tol: float) -> list[Mesh]:
+        """Meshes that see the operator and the boundary data."""
+        form, counts = self.form, Counter(self.layout.axes)
         depth = -sum(n * own.extremes(trial=0, test=0)[0] for own, n in counts.items())
         first = {own: k for k, own in enumerate(self.layout.axes)}
         meshes = {own: self._first_mesh(own, axis, depth) for own, axis in first.items()}
         data = [*form.coefficients, *(trace.function for trace in (*form.values, *form.fluxes))]
-        self.start = self.resolving([meshes[own] for own in self.layout.axes], data, tol)
+        return self.resolving([meshes[own] for own in self.layout.axes], data, tol)
 
     def _first_mesh(self, own: AxisForm, axis: int, depth: float) -> Mesh:
         """What the operator alone says: where its layers are, and how short its waves."""

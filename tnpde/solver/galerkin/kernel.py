@@ -27,7 +27,7 @@ _UNIFORM = 0.012  # the narrowest heat kernel, as √(a t), that one uniform mes
 def kernel(hierarchy: Hierarchy, x: np.ndarray, y: np.ndarray, tol: float) -> Tensor:
     """Values ``(n,)``, each to relative ``tol``, at pairs of points ``(n, d)`` of the unit box."""
     form = hierarchy.form
-    if not form.separable or not hierarchy.system(hierarchy.start).spectrum.decay:
+    if not form.separable or not hierarchy.system(hierarchy.start(tol)).spectrum.decay:
         raise AccuracyError(
             "Point values of G need a sum of one-axis operators with a positive spectrum, and "
             "this is not one. Apply G to a narrow source instead."
@@ -78,7 +78,8 @@ class _Pairs:
         self.hierarchy, self.form, self.x, self.y, self.tol = hierarchy, hierarchy.form, x, y, tol
         ranges = {own: own.extremes(trial=1, test=1) for own in set(hierarchy.layout.axes)}
         self.diffusions = np.array([ranges[own] for own in hierarchy.layout.axes])
-        self.steps, self.decay = x - y, hierarchy.system(hierarchy.start).spectrum.decay
+        self.start = hierarchy.start(tol)
+        self.steps, self.decay = x - y, hierarchy.system(self.start).spectrum.decay
         periodic = sorted(self.form.boundary.periodic)
         self.steps[:, periodic] -= self.steps[:, periodic].round()
         self.distances = (self.steps**2 / self.diffusions[:, 1]).sum(1)  # squared, as a time
@@ -104,7 +105,7 @@ class _Pairs:
                 points[abs(points - 0.5) < 1] % 1 if axis in self.form.boundary.periodic else points
             )
             own = Partition.at(points, 11 + 2 * effort, gap=max(width, MIN_WIDTH))
-        start = self.hierarchy.start[axis]
+        start = self.start[axis]
         base = (start.fallback if isinstance(start, Modes) else start).partition
         apart = [
             p

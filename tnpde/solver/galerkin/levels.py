@@ -29,13 +29,15 @@ _MAX_DENSITY = 16  # times an octave; advection that needs more goes to the gene
 
 
 class Comparison(NamedTuple):
-    """The richer solution; its relative distance from the other; and its algebraic error."""
+    """The richer solution; its relative distance from the other; and its algebraic error.
+    Sweeps give the ``coarse`` solution too."""
 
     function: Function
     log_norm: float
     gap: float
     algebraic: float
     obstacle: str | None = None
+    coarse: Function | None = None
 
 
 @dataclass
@@ -73,7 +75,7 @@ class Levels:
         self.coarse, self.fine, self.form, self.tuning = coarse, fine, fine.form, tuning
 
     @cached_property
-    def _embeddings(self) -> list[Tensor]:
+    def embeddings(self) -> list[Tensor]:
         def embedding(coarse: Basis, fine: Basis) -> Tensor:
             matrix = legendre.transfer(coarse.partitions[0], fine.partitions[0], fine.matrix)
             return fine.coefficients.T @ on_mode(matrix, coarse.coefficients)
@@ -84,8 +86,12 @@ class Levels:
     def _axes(self) -> list[_Axis]:
         build = partial(_Axis, symmetric=self.form.symmetric)
         return shared(
-            build, self.fine.bases, self._embeddings, self.coarse.pencils, self.fine.pencils
+            build, self.fine.bases, self.embeddings, self.coarse.pencils, self.fine.pencils
         )
+
+    def rotated(self, load: Train) -> Train:
+        """A load on the free functions, as ``summed`` takes it."""
+        return load.mapped([axis.rotation for axis in self._axes])
 
     def by_sums(self, load: Load, tol: float, max_rank: float) -> Comparison | None:
         """By exponential sums; or None where they do not apply, or would cost more."""
@@ -96,7 +102,7 @@ class Levels:
             return None  # the source must be compatible for each parameter, which sweeps check
         if form.box.dim <= 3 and spectrum.skewness > STRONG_ADVECTION:
             return None  # a moving front takes many times, and here the sweeps are short
-        right = Train.stack(load.volume).mapped([axis.rotation for axis in self._axes])
+        right = self.rotated(Train.stack(load.volume))
         result = (self._by_real_sums if form.symmetric else self._by_checked_sums)(right, tol)
         if result is None or result.function.train.terms * max(right.ranks) > max_rank:
             return None
@@ -110,7 +116,7 @@ class Levels:
         for _ in range(4):
             gain = min(self.tuning.gain, 0.1 / spectrum.lowest)
             times = Times.within(max(tol / 50 * gain, 1e-17 / spectrum.lowest), spectrum.lowest)
-            if (result := self._summed(right, times, tol)) is None:
+            if (result := self.summed(right, times, tol)) is None:
                 return None
             self.tuning.gain = math.exp(max(result.log_norm - log_load, -600)) / 4
             error = times.error(spectrum.lowest, spectrum.highest) / (4 * self.tuning.gain)
@@ -122,7 +128,7 @@ class Levels:
         """Off the real axis the rule has no bound, so a denser and longer one checks it."""
         while (density := self.tuning.density) <= _MAX_DENSITY:
             times = self.fine.spectrum.times(tol / 50, density)
-            if (result := self._summed(right, times, tol)) is None:
+            if (result := self.summed(right, times, tol)) is None:
                 return None
             longer = Times.between(times.values[1] / 2, 2 * times.values[-1], 2 * density)
             check = self._flowed(right, longer)[0]
@@ -140,7 +146,8 @@ class Levels:
         flows = together(flow, self._axes, right.cores)
         return semigroup.integrated(flows, times, right), flows
 
-    def _summed(self, right: Train, times: Times, tol: float) -> Comparison | None:
+    def summed(self, right: Train, times: Times, tol: float) -> Comparison | None:
+        """``Σ w exp(-t L) right`` on both levels, or None if it would be too large."""
         distinct = {(id(c), id(a)): c.numel() for c, a in zip(right.cores, self._axes, strict=True)}
         count, width = len(times.values), right.terms * max(right.ranks) ** 2
         if 8 * count * sum(distinct.values()) > MAX_BYTES / 2 or count * width > 1500:
@@ -181,22 +188,23 @@ class Levels:
             else self.coarse.guess(start.compact)
         )
         coarse = solve_system(self.coarse, coarse_load, guess, tol, max_rank, deadline)
-        embedded = coarse.train.mapped(self._embeddings)
+        embedded = coarse.train.mapped(self.embeddings)
         if coarse.obstacle:
             # With no second solution to compare, nothing bounds the error of the space.
             function, gap = (
                 self.fine.function(embedded),
                 max(coarse.error, start.error_estimate if start else 1.0),
             )
-            return Comparison(function, log_norm(embedded), gap, coarse.error, coarse.obstacle)
+            return Comparison(
+                function, log_norm(embedded), gap, coarse.error, coarse.obstacle, function
+            )
         guess = self.fine.guess(self.coarse.function(coarse.train).separated)
         fine = solve_system(self.fine, load, guess, tol / 3, max_rank, deadline)
         error = min(fine.error, 1.0) + 1e-14
         train = rounded(fine.train, min(error, tol) / 4)
         gap = distance(embedded, train)
-        return Comparison(
-            self.fine.function(train), log_norm(train), gap, 1.25 * error, fine.obstacle
-        )
+        richer, other = self.fine.function(train), self.fine.function(embedded)
+        return Comparison(richer, log_norm(train), gap, 1.25 * error, fine.obstacle, other)
 
 
 def _significant(train: Train, tol: float) -> tuple[Tensor, float]:

@@ -25,15 +25,17 @@ def _ratio(log_a: float, log_b: float) -> float:
     return 0.0 if log_a == -math.inf else math.exp(min(log_a - log_b, 300.0))
 
 
-def sensitivity(system: System, source: Separated, log_norm: float) -> Sensitivity:
-    """For the solution of that log norm in a system.
+def sensitivity(
+    system: System, source: Separated, log_norm: float, duration: float = math.inf
+) -> Sensitivity:
+    """For the solution of that log norm in a system, after data have acted for a ``duration``.
 
     The norm of the inverse is exact for a symmetric separable operator. For another it is
     estimated from the separable part and from how much the solution amplifies the source.
     """
     form, spectrum = system.form, system.spectrum
     size = _ratio(source.log_norm, log_norm)  # ‖g‖ / ‖u‖
-    if form.separable and form.symmetric:
+    if form.separable and form.symmetric and (form.pde.steady or spectrum.lowest > 0):
         gain = 1 / max(spectrum.gap, 1e-300)
     else:
         seen = 1 / size if size and not form.boundary.has_data else 0.0
@@ -41,6 +43,7 @@ def sensitivity(system: System, source: Separated, log_norm: float) -> Sensitivi
         gain = max(
             seen, contrast / max(spectrum.lowest, min(spectrum.spacing, spectrum.highest) / 10)
         )
+    gain = min(gain, duration) if form.pde.steady or spectrum.lowest > 0 else duration
     condition = max(1.0, gain * spectrum.scale)
     errors = [(form.worst[0] * condition * math.sqrt(form.contrast), form.worst[1])]
     for traces, is_flux in ((form.values, False), (form.fluxes, True)):

@@ -178,6 +178,9 @@ class System:
 
     @cached_property
     def _fluxes(self) -> list[Train]:
+        return self.flux_loads(self.form.fluxes)
+
+    def flux_loads(self, traces: list[Trace]) -> list[Train]:
         def functional(k: int, face: Face) -> Tensor:
             return self.bases[k].trace(face).T / self.form.box.lengths[self.groups[k][face.axis]]
 
@@ -185,8 +188,8 @@ class System:
             cores = shared(_projected, sites, self.bases)
             return cores, cores
 
-        parts = [self._over_faces(trace, functional, around) for trace in self.form.fluxes]
-        return [self.free_part(_summed(parts, self.form.fluxes))] if parts else []
+        parts = [self._over_faces(trace, functional, around) for trace in traces]
+        return [self.free_part(_summed(parts, traces))] if parts else []
 
 
 def _summed(parts: list[Train], traces: list[Trace]) -> Train:

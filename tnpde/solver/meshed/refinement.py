@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,12 +29,22 @@ class Pair:
     def too_large(self) -> bool:
         return self.fine.size > MAX_UNKNOWNS // (5 if self.mesh.dim == 3 else 1)
 
+    @cached_property
+    def _cells(self) -> np.ndarray:
+        count = len(self.fine.region().nodes)
+        return np.arange(count) // (count // len(self.mesh.cells))
+
+    @cached_property
+    def jets(self) -> dict[int | None, Any]:
+        """The coarse space's, at the fine one's nodes."""
+        return self.coarse.at(
+            self._cells, self.mesh.cells.local(self.fine.region().nodes, self._cells)
+        )
+
     def compare(self, coarse: np.ndarray, fine: np.ndarray) -> tuple[float, list[np.ndarray]]:
         """The relative L2 distance of solutions in the two spaces; and each cell's share in its
         square, and in that of the gradients' distance."""
-        inside = self.fine.region()
-        cells = np.arange(len(inside.nodes)) // (len(inside.nodes) // len(self.mesh.cells))
-        jets = self.coarse.at(cells, self.mesh.cells.local(inside.nodes, cells))
+        inside, cells, jets = self.fine.region(), self._cells, self.jets
         values, *slopes = (
             np.bincount(
                 cells, inside.weights * np.square(own @ coarse - inside.jets[key] @ fine).sum(1)

@@ -14,7 +14,7 @@ from tnpde.core.limits import AccuracyError, Deadline
 from tnpde.core.spaces.mesh import Mesh
 from tnpde.solver.galerkin.adaptive import MAX_RANK, Report
 from tnpde.solver.galerkin.sensitivity import no_solution
-from tnpde.solver.meshed.discrete import Discrete
+from tnpde.solver.meshed.discrete import Discrete, factorised
 from tnpde.solver.meshed.expansions import Affine, coefficients_at, draw
 from tnpde.solver.meshed.reduced import Reduced, principal
 from tnpde.solver.meshed.refinement import Pair, Refined, first_mesh, refine
@@ -125,3 +125,15 @@ def solve_on_mesh(
     if best.error_estimate > tol:
         raise AccuracyError.missed(best.error_estimate, tol, obstacle or "", best)
     return best
+
+
+def interpolated(pde: PDE, field: Field) -> Function:
+    """A rough function for a field on the PDE's mesh, averaged over any parameters."""
+    assert isinstance(pde.domain, Mesh)
+    discrete = Discrete(
+        pde.altered(sign=1.0), field, Pair(first_mesh(pde.domain, [field]), 1.0).fine
+    )
+    y = draw(discrete, 16, np.random.default_rng(0))
+    moments = discrete.total([own for own in discrete.loads if own.field is field], y).mean(1)
+    columns = factorised(discrete.space.region().matrix())(moments)[:, None]
+    return discrete.space.function(pde.box, columns, Separated.constant())

@@ -37,8 +37,13 @@ class Nonlinearity:
             raise TypeError(f"{advice}, but it returned {expr!r:.60}.")
         return None if expr == 0 else cls(sp.sympify(expr, strict=True))
 
+    def substituted(self, values: Values) -> Nonlinearity:
+        return Nonlinearity(self.expr.xreplace({key: sp.Float(x) for key, x in values.items()}))
+
     def bound(self, box: Box, values: Values) -> Nonlinearity:
-        expr = self.expr.xreplace({symbol: sp.Float(value) for symbol, value in values.items()})
-        symbols = sp.Add(*expr.free_symbols - {U})
-        Expression(symbols, box, "nonlinearity").check_symbols()
-        return Nonlinearity(expr)
+        result = self.substituted(values)
+        Expression(sp.Add(*result.expr.free_symbols - {U}), box, "nonlinearity").check_symbols()
+        return result
+
+    def rate(self, symbol: sp.Symbol) -> Nonlinearity:
+        return Nonlinearity(self.expr.diff(symbol))

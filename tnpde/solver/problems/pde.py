@@ -12,6 +12,7 @@ import sympy as sp
 from torch import Tensor
 
 from tnpde.core.functions.fields import BlackBox, Field, Values, as_field
+from tnpde.core.functions.separated import Separated
 from tnpde.core.spaces.box import Box
 from tnpde.core.spaces.mesh import Mesh
 from tnpde.core.spaces.parameters import Parameters
@@ -52,7 +53,14 @@ class PDE:
     ----------
     box : Box
         All the axes: those of the domain, the parameters, and in a step of time that too.
+    initial : Separated or None
+        In a step of time, the solution at its start.
+    steady : bool
+        Whether the operator is to be inverted, as opposed to followed in time or diagonalised.
     """
+
+    initial: Separated | None = None
+    steady = True
 
     def __init__(
         self,
@@ -133,6 +141,11 @@ class PDE:
     def fields(self) -> list[Field]:
         return [*(part.field for part in self.parts), *self.boundary.fields]
 
+    def altered(self, **attributes: Any) -> PDE:
+        pde = copy(self)
+        vars(pde).update(attributes)
+        return pde
+
     def mapped(self, change: Callable[[Field], Field]) -> PDE:
         """The same form with other fields, unchecked."""
         pde, known = copy(self), {id(field): field for field in self.fields}
@@ -141,6 +154,11 @@ class PDE:
         pde.parts = tuple(part for part in parts if not part.field.is_zero)
         pde.boundary = self.boundary.mapped(lambda field: known[id(field)])
         return pde
+
+    def substituted(self, values: Values) -> PDE:
+        """With numbers for some of its stray symbols, unchecked."""
+        nonlinearity = self.nonlinearity and self.nonlinearity.substituted(values)
+        return self.mapped(lambda f: f.bound(self.box, values)).altered(nonlinearity=nonlinearity)
 
     def bound(self, values: Values, box: Box | None = None) -> PDE:
         """The PDE with numbers for its stray symbols, and perhaps on a box with time: checked,

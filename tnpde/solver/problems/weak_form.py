@@ -14,9 +14,12 @@ from tnpde.core.functions.separated import Separated, add
 from tnpde.core.spaces.box import Face
 from tnpde.solver.problems.ellipticity import check_diffusion
 from tnpde.solver.problems.pde import PDE
-from tnpde.solver.problems.traces import separated_traces
+from tnpde.solver.problems.traces import Trace, separated_traces
 
 MEAN = 2  # in place of a side: the mean of u over the axis, times that of v
+UPWIND = (
+    3  # in place of a side: a derivative that counts jumps, and the rise from zero at the start
+)
 
 
 class Factor(NamedTuple):
@@ -56,7 +59,8 @@ class WeakForm:
     ----------
     terms : list of WeakTerm
     values, fluxes : list of Trace
-        The Dirichlet data, and the Neumann and Robin data.
+        The Dirichlet data, and the Neumann and Robin data. The initial value of a step of time is
+        a flux through its start.
     separable : bool
         Whether the operator is a sum of one-axis operators.
     floating : bool
@@ -65,13 +69,20 @@ class WeakForm:
         The largest relative error of a coefficient, and its name.
     """
 
-    def __init__(self, pde: PDE, request: Request) -> None:
+    def __init__(self, pde: PDE, request: Request, elliptic: bool = True) -> None:
         self.pde, self.box, self.boundary = pde, pde.box, pde.boundary
         self.worst = (0.0, "")
         self._split: dict[Hashable, tuple[float, Separated | None]] = {}
         self.terms = [term for term in self._terms(request) if term.weight]
         self.values = separated_traces(self.boundary.values, request)
         self.fluxes = separated_traces(self.boundary.fluxes, request)
+        if self.box.timed:
+            time = self.box.dim - 1
+            self.terms.append(
+                WeakTerm(1 / self.box.lengths[time], None, (Factor(time, 1, 0, UPWIND),))
+            )
+            if pde.initial is not None and not pde.initial.is_zero:
+                self.fluxes.append(Trace(pde.initial, [Face(time, 0)], "The initial value"))
         self.coefficients = list({id(c): c for _, c, _ in self.terms if c is not None}.values())
 
         nodes: dict[int, list[np.ndarray]] = {}
@@ -79,10 +90,12 @@ class WeakForm:
             for axis, part in zip(function.axes, function.partitions, strict=True):
                 nodes.setdefault(axis, []).append(part.rule[0])
         detail = {axis: np.concatenate(own) for axis, own in nodes.items()}
-        self.contrast = check_diffusion(pde.parts, self.box, nodes=detail)
+        self.contrast = check_diffusion(pde.parts, self.box, nodes=detail) if elliptic else 1.0
         self.separable = all(len(term.axes) == 1 for term in self.terms)
-        self.floating = not self.boundary.fixed and all(
-            any(factor.trial for factor in term.factors) for term in self.terms
+        self.floating = (
+            pde.steady
+            and not self.boundary.fixed
+            and all(any(factor.trial for factor in term.factors) for term in self.terms)
         )
         forward, backward = (
             sorted(

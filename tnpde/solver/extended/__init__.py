@@ -1,0 +1,1 @@
+"""What is built on linear solves: time, eigenvalues, semilinear terms and gradients."""

@@ -1,0 +1,116 @@
+"""The solution at one time by the heat kernel, for a separable operator that does not change.
+
+``u(t) = ⊗ exp(-t L_i) u₀ + ∫ ⊗ exp(-τ L_i) g dτ``: an operator train of rank one applied to the
+initial value, and a sum of such applied to the load. There are no steps in time.
+"""
+
+import math
+from collections.abc import Sequence
+
+from tnpde.core.functions.fields import Field
+from tnpde.core.functions.function import Function
+from tnpde.core.functions.separated import Separated
+from tnpde.core.kernels.semigroup import Times
+from tnpde.core.limits import Deadline
+from tnpde.core.tensors.norms import log_norm
+from tnpde.core.tensors.train import Train
+from tnpde.solver.galerkin.adaptive import Refinement, Report, Solver
+from tnpde.solver.galerkin.levels import Comparison, Levels
+from tnpde.solver.galerkin.meshes import Mesh
+from tnpde.solver.galerkin.sensitivity import Sensitivity, sensitivity
+
+
+class TooLarge(Exception):
+    """The sum would take more than the sweeps."""
+
+
+def flows(solver: Solver, source: Field) -> bool:
+    """Whether the heat kernel serves a problem whose fields do not depend on time."""
+    form = solver.form
+    return (
+        form.separable
+        and not form.values
+        and (form.symmetric or (source.is_zero and not form.fluxes))
+    )
+
+
+class Flow(Refinement):
+    """Errors are relative to the solution's norm, or to ``exp(log_floor)`` if that is larger.
+    Afterwards ``log_scale`` is the one that was taken."""
+
+    def __init__(
+        self,
+        solver: Solver,
+        source: Field,
+        initial: Separated,
+        time: float,
+        log_floor: float,
+        tol: float,
+        deadline: Deadline,
+        report: Report,
+    ) -> None:
+        super().__init__(solver, source, tol, deadline, report)
+        self.initial, self.time, self.log_floor, self.log_scale = (
+            initial,
+            time,
+            log_floor,
+            log_floor,
+        )
+
+    def _is_zero(self, source: Separated) -> bool:
+        return self.initial.is_zero and super()._is_zero(source)
+
+    def _prepared(self, meshes: Sequence[Mesh]) -> tuple[Separated, list[Mesh]]:
+        return super()._prepared(self.solver.seeing(meshes, self.initial, self.tol))
+
+    def _summed(self, levels: Levels, right: Train, times: Times) -> Comparison:
+        if (result := levels.summed(levels.rotated(right), times, self.tol)) is None:
+            raise TooLarge
+        return result
+
+    def _duhamel(self, levels: Levels, load: Train) -> Comparison:
+        spectrum, log_load = levels.fine.spectrum, log_norm(load)
+        end = min(self.time, 40 / spectrum.lowest) if spectrum.lowest > 0 else self.time
+        first, count = (
+            self.tol * end / 100,
+            2 + int(math.log(1 / self.tol) / 3 - min(0, spectrum.lowest * end) / 4),
+        )
+        for _ in range(4):
+            times = Times.until(end, first, count)
+            result = self._summed(levels, load, times)
+            error = times.error(spectrum.lowest, spectrum.highest, self.time)
+            if (error := error * math.exp(min(log_load - result.log_norm, 300))) < self.tol / 10:
+                break
+            first, count = first * max(self.tol / error / 30, 1e-12), count + 1
+        return result._replace(algebraic=result.algebraic + error)
+
+    def _compared(
+        self, levels: Levels, source: Separated, latest: Function | None, inner: float
+    ) -> Comparison:
+        fine, parts = levels.fine, []
+        if not self.initial.is_zero:
+            start = fine.free_part(fine.projected(self.initial))
+            parts.append(self._summed(levels, start, Times.at(self.time)))
+        if volume := fine.load(source).volume:
+            parts.append(self._duhamel(levels, Train.stack(volume)))
+        train = Train.stack([part.function.train for part in parts])
+        self.log_scale = max(
+            parts[0].log_norm if len(parts) == 1 else log_norm(train), self.log_floor
+        )
+        shares = [math.exp(min(part.log_norm - self.log_scale, 300)) for part in parts]
+        gap = sum(share * part.gap for share, part in zip(shares, parts, strict=True))
+        algebraic = sum(
+            share * (part.algebraic + 1e-15) for share, part in zip(shares, parts, strict=True)
+        )
+        if self.initial.error > 1e-12:  # mere rounding errors differ between the levels, and show
+            growth = self.initial.log_norm - fine.spectrum.lowest * self.time - self.log_scale
+            algebraic += self.initial.error * math.exp(min(growth, 300))
+        return Comparison(
+            Function(fine.form.box, parts[0].function.features, train),
+            self.log_scale,
+            gap,
+            algebraic,
+        )
+
+    def _sensitivity(self, levels: Levels, source: Separated, log_norm: float) -> Sensitivity:
+        return sensitivity(levels.fine, source, log_norm, self.time)
