@@ -6,8 +6,7 @@ import time
 import numpy as np
 
 import tnpde as tn
-from tests.support.generated import generated
-from tests.support.references import true_error
+from tests.support.generated import KINDS, checked, generated
 
 
 def main():
@@ -15,24 +14,23 @@ def main():
     parser.add_argument("--start", type=int, default=0)
     parser.add_argument("--count", type=int, default=240)
     parser.add_argument("--time-limit", type=float)
+    parser.add_argument("--kind", choices=KINDS, default=KINDS[0])
     options = parser.parse_args()
     rows, refused = [], 0
     for seed in range(options.start, options.start + options.count):
-        case, start = generated(seed), time.perf_counter()
+        case, start = generated(seed, options.kind), time.perf_counter()
         try:
-            u = tn.solve(
-                case.pde, case.source, case.tol, method=tn.Galerkin(time_limit=options.time_limit)
-            )
-        except tn.AccuracyError as error:
+            estimate, error = checked(case, method=tn.Galerkin(time_limit=options.time_limit))
+        except tn.AccuracyError as refusal:
             refused += 1
             print(
-                f"{seed:4} {time.perf_counter() - start:6.1f} s {case.label}: REFUSED {error}",
+                f"{seed:4} {time.perf_counter() - start:6.1f} s {case.label}: REFUSED {refusal}",
                 flush=True,
             )
             continue
-        seconds, error = time.perf_counter() - start, true_error(u, case.exact)
-        rows.append((error / case.tol, u.error_estimate / max(error, 1e-16), seconds))
-        figures = f"tol {case.tol:.0e}, estimate {u.error_estimate:.1e}, error {error:.1e}"
+        seconds = time.perf_counter() - start
+        rows.append((error / case.tol, estimate / max(error, 1e-16), seconds))
+        figures = f"tol {case.tol:.0e}, estimate {estimate:.1e}, error {error:.1e}"
         print(
             f"{seed:4} {seconds:6.1f} s {case.label}: {figures}{' WRONG' * (error > case.tol)}",
             flush=True,

@@ -1,5 +1,7 @@
 """Problems in time, eigenproblems and semilinear problems with known answers."""
 
+from itertools import pairwise
+
 import numpy as np
 import scipy.stats
 import sympy as sp
@@ -55,7 +57,7 @@ def oscillators(dim, width=7):
     """A chain of coupled oscillators, and its lowest eigenvalue on the whole space."""
     box = tn.Box([(-width, width)] * dim)
     x = box.x
-    potential = sp.Add(*(own**2 for own in x), *(-a * b for a, b in zip(x, x[1:], strict=False)))
+    potential = sp.Add(*(own**2 for own in x), *(-a * b for a, b in pairwise(x)))
     return tn.PDE(box, reaction=potential), np.sqrt(
         1 - np.cos(np.arange(1, dim + 1) * np.pi / (dim + 1))
     ).sum()

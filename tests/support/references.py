@@ -19,6 +19,8 @@ def weighted_points(box, count=4000, seed=0):
     gap = np.where(pick < share, 0.5 * np.exp(-depth * scale), uniform / 2)
     density = 1 - share + share * (gap > 0.5 * np.exp(-depth)) / (2 * depth * gap)
     unit = np.where(side < 0.5, gap, 1 - gap)
+    unit[:, box.random] = box.draw(count, rng)[:, box.random]
+    density[:, box.random] = 1
     return np.clip(box.low + box.lengths * unit, box.low, box.high), np.prod(1 / density, axis=1)
 
 

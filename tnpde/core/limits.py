@@ -33,6 +33,10 @@ class AccuracyError(RuntimeError):
         return error
 
 
+class RoughData(AccuracyError):
+    """A field has no train of low rank within the tolerance."""
+
+
 def check_tol(tol: Any) -> float:
     if isinstance(tol, bool | str) or not hasattr(tol, "__float__"):
         raise TypeError(f"tol must be a number, not {tol!r}.")
@@ -51,6 +55,10 @@ class Deadline:
     @property
     def passed(self) -> bool:
         return time.monotonic() > self._end
+
+    @property
+    def left(self) -> float:
+        return self._end - time.monotonic()
 
     @property
     def complaint(self) -> str:

@@ -26,6 +26,7 @@ from tnpde.core.tensors.train import Train
 
 _MAX_RANK = 200
 _MAX_SAMPLES = 2 * 10**7  # at one site: the product of its two ranks and its size
+_MAX_SIZE = 1000  # functions on an axis, past which a poor approximation is given up
 _BATCH = 2**21  # coordinates handed to the function at a time
 
 
@@ -96,6 +97,7 @@ def cross(
         except _OutOfTime:
             break
         partitions, cores, log_scale, pivots = swept
+        crowded = max(part.size for part in partitions) > _MAX_SIZE
         cores = cores if way == 1 else [core.transpose(0, 2) for core in cores[::-1]]
         guess = Separated(axes, tuple(partitions[::way]), Train.of(cores, log_scale))
         guess = guess.rounded(inner_tol)
@@ -107,6 +109,8 @@ def cross(
         small = error * math.exp(min(guess.log_norm, 700)) <= request.floor and request.floor > 0
         if error <= request.tol or small or stalls >= 4 or request.deadline.passed:
             break
+        if crowded and error > max(100 * request.tol, 1e-4):
+            break  # each fibre has its own kink, and more fibres would bring more
         if not grown:
             inner_tol = max(inner_tol / 10, EXACT)
         kick = 4 + rank // 2

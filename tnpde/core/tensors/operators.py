@@ -138,6 +138,14 @@ def between(left: Train, operator: Operator, right: Train) -> float:
     return float(edge) * math.exp(log + other)
 
 
+def projected(entry: Any, basis: Tensor) -> Any:
+    """An entry between combinations ``(n, m)`` of its first n functions."""
+    n = len(basis)
+    if isinstance(entry, Nodal):
+        return Nodal(entry.test[:, :n] @ basis, entry.values, entry.trial[:, :n] @ basis)
+    return contract("ma,pmnq,nb->pabq", basis, entry[:, :n, :n], basis)
+
+
 def transposed(core: SparseCore) -> SparseCore:
     def entry(own: Any) -> Any:
         return (

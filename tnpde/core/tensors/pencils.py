@@ -49,11 +49,6 @@ class Pencil:
         skew = (self.rotated - self.rotated.T) * scale * scale[:, None] / 2
         return float(skew.norm())
 
-    @property
-    def is_skew(self) -> bool:
-        """Beyond rounding error."""
-        return not self.skewness < 1e-11
-
     @cached_property
     def schur(self) -> tuple[Tensor, Tensor]:
         """``T`` and ``Z`` with ``rotated = Z T Zᴴ``. Far from normal, eigenvectors would not do.
@@ -113,14 +108,18 @@ def _eigenpairs(matrix: Tensor, mass: Tensor | None) -> tuple[Tensor, Tensor | N
 class KroneckerInverse:
     """The inverse of the Kronecker sum of three pencils, applied to cores ``(r, n, s)``.
 
-    Eigenvalues smaller than ``floor`` are raised to it. Skew parts are left out unless ``skew``.
+    Eigenvalues smaller than ``floor`` are raised to it. Unless ``skew``, skew parts are left
+    out, as are the slight ones unless the inverse is to be ``exact``.
     """
 
-    def __init__(self, pencils: tuple[Pencil, Pencil, Pencil], floor: float, skew: bool) -> None:
+    def __init__(
+        self, pencils: tuple[Pencil, Pencil, Pencil], floor: float, skew: bool, exact: bool = True
+    ) -> None:
         self.pencils, self.floor = pencils, floor
         a, b, c = (pencil.values for pencil in pencils)
         self.sums = self._floored(a[:, None, None] + b[:, None] + c)
-        self._skew = [k for k in (0, 2, 1) if skew and pencils[k].is_skew]
+        least = 1e-11 if exact else 1.5
+        self._skew = [k for k in (0, 2, 1) if skew and not pencils[k].skewness < least]
 
     def _floored(self, values: Tensor) -> Tensor:
         return values.masked_fill(values.abs() < self.floor, self.floor)

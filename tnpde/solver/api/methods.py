@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol, runtime_checkable
 
 import torch
 
 from tnpde.core.functions.fields import Field
 from tnpde.core.functions.function import Function
-from tnpde.core.limits import Deadline
+from tnpde.core.limits import Deadline, RoughData
 from tnpde.core.spaces.features import Features
 from tnpde.core.spaces.mesh import Mesh
 from tnpde.solver.api.arguments import check_plain
 from tnpde.solver.extended.newton import Newton
+from tnpde.solver.extended.rough import Successive, blurred, with_blurred_data
 from tnpde.solver.extended.settings import Settings
 from tnpde.solver.galerkin.adaptive import Refinement, Report, Solver, silent
 from tnpde.solver.galerkin.families import Family, Neural, Sized
@@ -122,6 +124,11 @@ class Prepared:
             )
         return self._solver
 
+    def _blurred(self, source: Field, deadline: Deadline, blur: float, tol: float) -> Function:
+        settings = self.method.max_rank, self.device, self.seed, deadline
+        solver = Solver(with_blurred_data(self.pde, blur), tol, *settings)
+        return solver.solve(blurred(source, blur), tol, deadline)
+
     def __call__(self, source: Field, report: Report) -> Function:
         return self.solved(source, report)[0]
 
@@ -139,7 +146,13 @@ class Prepared:
             return solve_on_mesh(self.pde, source, *settings, deadline, report), None
         if features is None:
             run = Refinement(self.solver(deadline), source, self.tol, deadline, report)
-            return run.run(), lambda: run.levels.fine
+            try:
+                return run.run(), lambda: run.levels.fine
+            except RoughData as failure:
+                if deadline.passed or self.solver().form.worst[0] > self.tol:
+                    raise
+                compute = partial(self._blurred, source, deadline)
+                return Successive(compute, self.tol, failure).value(lambda u: u), None
         family = features if isinstance(features, Family) else Sized(features)
         return solve_in(
             self.solver(deadline), source, family, self.groups, self.tol, deadline

@@ -26,7 +26,7 @@ from tnpde.solver.galerkin.levels import Levels
 from tnpde.solver.galerkin.system import System
 from tnpde.solver.problems.pde import PDE
 
-_GUARD = 1e-2  # the tolerance of the vector that only shows where the next eigenvalue is
+_GUARD = 4e-2  # the tolerance of the vector that only shows where the next eigenvalue is
 _MAX_EXTRA = 4
 
 
@@ -132,11 +132,18 @@ class _Deflation:
             else 0.0
         )
         equations = alternating.Equations(
-            system.operator, system.pencils, known.vectors, None, spacing / 2, penalty, False
+            system.operator, system.pencils, known.vectors, None, spacing / 2, penalty, False, 0.6
         )
         limits = [self.max_rank] * (len(system.bases) - 1)
         outcome = alternating.solve(
-            equations, guess, tol, limits, self.settings.deadline, self.settings.seed, EigenSweeper
+            equations,
+            guess,
+            tol,
+            limits,
+            self.settings.deadline,
+            self.settings.seed,
+            EigenSweeper,
+            0.0,
         )
         vector = rounded(outcome.train, tol / 8)
         vector = vector.scaled(log=-log_norm(vector))
@@ -217,15 +224,19 @@ def lowest(
         meshes = shared(lambda mesh: mesh.enriched(), meshes)
     search, rng = _Deflation(count, settings, solver.max_rank), np.random.default_rng(settings.seed)
     functions: list[Function] = []
-    best, errors, inner_tol, guarded = None, [math.inf] * 6, max(aim / 6, 1e-3), True
+    best, errors, inner_tol, guarded = None, [math.inf] * 6, max(aim / 4, 1e-3), True
+    sweeping = False
     try:
         while True:
             check_size(meshes)
             levels = hierarchy.levels(meshes)
             spectrum, gap = levels.fine.spectrum, math.inf
-            if form.separable:
-                pairs = _by_products(levels, count, aim)
-            else:
+            if form.separable or not sweeping:
+                # The separable part is cheap, and shows most of what the meshes need.
+                pairs = _by_products(levels, count + (not form.separable), aim)
+                sweeping = not form.separable and (pairs.error < aim or len(errors) > 14)
+                functions, errors = ([], [math.inf] * 6) if sweeping else (functions, errors)
+            if sweeping:
                 guesses = [levels.coarse.guess(own.separated) for own in functions]
                 pairs = search(levels.coarse, guesses, inner_tol, guarded)
                 rough = [
@@ -235,7 +246,7 @@ def lowest(
                 pairs = (
                     pairs._replace(vectors=rough, error=errors[-1])
                     if pairs.obstacle
-                    else search(levels.fine, rough, inner_tol / 2, False)
+                    else search(levels.fine, rough, 0.8 * inner_tol, False)
                 )
                 if not pairs.obstacle:
                     gap = _gap(
@@ -247,7 +258,7 @@ def lowest(
                     )
                     pairs, guarded = (
                         pairs._replace(error=SAFETY * gap + 1.25 * pairs.error),
-                        gap > _GUARD,
+                        gap > 1e-2,
                     )
             errors.append(
                 pairs.error + form.worst[0] * (1 + abs(pairs.values).max() / spectrum.spacing)
@@ -255,16 +266,16 @@ def lowest(
             functions = [
                 levels.fine.function(own).with_estimate(errors[-1]) for own in pairs.vectors
             ]
-            if best is None or errors[-1] <= min(errors):
+            if (sweeping or form.separable) and errors[-1] <= min(errors):
                 best = pairs.values[:count], functions[:count]
             settings.report(errors[-1])
-            if errors[-1] <= aim and not (guarded and not form.separable):
+            if errors[-1] <= aim and (form.separable or (sweeping and not guarded)):
                 break
             if pairs.obstacle or settings.deadline.passed:
                 raise Stopped(pairs.obstacle or settings.deadline.complaint)
             if min(errors[-6:]) > 0.7 * min(errors[:-6]):
                 raise Stopped(STALLED)
-            if gap > 3 * inner_tol or inner_tol <= aim / 6:
+            if gap > 3 * inner_tol or inner_tol <= aim / 4:
                 weights = rng.choice([-1, 1], len(functions)) * rng.uniform(0.7, 1, len(functions))
                 guide = levels.fine.function(
                     Train.stack(
@@ -272,7 +283,7 @@ def lowest(
                     )
                 )
                 meshes = hierarchy.refined(meshes, guide, aim / 8 / math.sqrt(len(functions)))
-            inner_tol = max(aim / 6, min(inner_tol, gap / 100))
+            inner_tol = max(aim / 4, min(inner_tol, gap / 300))
         if errors[-1] <= tol:
             return best
         raise Stopped(f"float64 rounding allows no tol below {MIN_TOLERANCE:g}. Loosen tol")

@@ -14,7 +14,7 @@ from tnpde.solver.extended.settings import Settings
 from tnpde.solver.extended.slabs import NewtonStep, Slab, Step, TooLong
 from tnpde.solver.problems.pde import PDE
 
-_SHORTEST = 1e-4  # of a step that Newton's method rejects, against the time before it
+_SHORTEST = 3e-4  # of a step that Newton's method rejects, against the time before it
 
 
 @dataclass(frozen=True)
@@ -50,27 +50,25 @@ class March:
         self.pde, self.source, self.settings = pde, source, settings
 
     def step(
-        self, state: State, end: float, tol: float, guess: Function | None = None
+        self, state: State, end: float, tol: float, known: Slab | None = None
     ) -> tuple[Leg, State, float]:
         """One step, the state after it, and a length for the next."""
         box, settings = self.pde.box.during(state.time, end), self.settings
         pde = self.pde.bound({}, box).altered(initial=replace(state.value, error=0.0), steady=False)
-        source, start = self.source.bound(box, {}), guess or Function.of(box, state.value)
+        source, start = (
+            self.source.bound(box, {}),
+            known.fine if known else Function.of(box, state.value).with_estimate(0.0),
+        )
         # Below the rounding error of its start, a solution has no digits left to ask for.
         floor = state.value.log_norm + math.log(1e-14 / tol)
         if pde.nonlinearity:
             newton = NewtonStep(pde, source, settings, floor)
-            result = newton.converged(start if guess else start.with_estimate(1.0), tol)
+            result = newton.converged(start if known else start.with_estimate(1.0), tol)
             run = newton.run
         else:
-            run = Step(
-                settings.solver(pde, tol),
-                source,
-                floor,
-                tol,
-                settings.deadline,
-                start.with_estimate(0.0),
-            )
+            solver = settings.solver(pde, tol)
+            solver.meshes = solver.hierarchy.start(tol, known.meshes) if known else solver.meshes
+            run = Step(solver, source, floor, tol, settings.deadline, start)
             result = run.run()
         growth, probe = 0.0, state.probe
         if state.log_error > run.log_scale + math.log(tol / 1e4):
@@ -106,21 +104,20 @@ class March:
                 else max((end - state.time) / whole, 0.1)
             )
             try:
-                leg, state, length = self.step(state, end, share * tol, known and known.slab.fine)
-            except (TooLong, Diverged) as failure:
+                leg, state, length = self.step(state, end, share * tol, known and known.slab)
+            except (TooLong, Diverged):
                 length = (end - state.time) / 3
-                if length < max(
-                    _SHORTEST * state.time * isinstance(failure, Diverged), 1e-14 * t_end
-                ):
+                shortest = _SHORTEST * state.time if self.pde.nonlinearity else 0.0
+                if length < max(shortest, 1e-14 * t_end):
                     cause = (
-                        f"the solution blows up near t={end:.4g}, or changes too quickly there "
-                        f"({failure or 'it collapses'}). End earlier"
+                        f"the solution blows up near t={end:.4g}, or changes too quickly there. "
+                        f"End earlier"
                     )
                     raise AccuracyError.missed(math.inf, tol, cause, legs) from None
                 continue
             except AccuracyError as error:
                 cause = f"after t={state.time:.4g}, {error.cause}"
-                raise AccuracyError.missed(math.inf, tol, cause, legs) from None
+                raise error.missed(math.inf, tol, cause, legs) from None
             legs.append(leg)
             self.settings.report(
                 math.exp(min(state.log_error - state.value.log_norm, 0))

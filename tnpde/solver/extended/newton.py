@@ -143,27 +143,26 @@ class Newton:
         )
         ballast = pde.sign * U * int(floating)  # without N, such a problem has no unique solution
         u = self.linear(*self._at_zero(ballast), max(tol, ROUGH), None)
-        reached, step = 0.0, 1.0
+        reached, step, squeezed = 0.0, 1.0, False
         while reached < 1:
             share = min(1.0, reached + step)
+            scaled = self.expr.xreplace({U: share * U}) if squeezed else self.expr
+            expr = self.expr if share == 1 else share * scaled + (1 - share) * ballast
             try:
-                expr = self.expr if share == 1 else share * self.expr + (1 - share) * ballast
-                u, reached, step = (
-                    self.converged(u.with_estimate(1.0), max(tol, ROUGH), expr),
-                    share,
-                    2 * (share - reached),
-                )
+                u = self.converged(u.with_estimate(1.0), max(tol, ROUGH), expr)
+                reached, step = share, 2 * (share - reached)
             except Diverged as failure:
                 step = (share - reached) / (2 if reached else 8)
-                if step < 1e-3 * reached or step < 1e-20:
+                # No factor tames an exponential of a large solution. Its argument shrinks too.
+                squeezed = squeezed or (not reached and step < 1e-3)
+                if step < 1e-3 * reached or step < 1e-12:
                     cause = (
                         f"the problem seems to have no solution. The branch from N = 0 ends where "
                         f"the nonlinearity is {reached:.3g} of its size ({failure}). For another "
                         f"branch, give guess="
                     )
-                    raise AccuracyError.missed(
-                        math.inf, tol, cause, u.with_estimate(math.inf)
-                    ) from None
+                    best = u.with_estimate(math.inf)
+                    raise AccuracyError.missed(math.inf, tol, cause, best) from None
         return u if u.error_estimate <= tol else self.from_guess(u, tol)
 
     def _at_zero(self, ballast: sp.Expr) -> tuple[PDE, Field]:

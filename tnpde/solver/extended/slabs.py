@@ -5,6 +5,7 @@ decayed by then, so a start that disagrees with the boundary needs only a few gr
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -21,6 +22,7 @@ from tnpde.solver.extended.settings import Settings
 from tnpde.solver.galerkin.adaptive import SAFETY, Refinement, Solver
 from tnpde.solver.galerkin.general import first_guess, solve_system
 from tnpde.solver.galerkin.levels import Comparison, Levels
+from tnpde.solver.galerkin.meshes import Mesh
 from tnpde.solver.galerkin.sensitivity import Sensitivity, sensitivity
 from tnpde.solver.galerkin.system import Load
 from tnpde.solver.problems.pde import PDE
@@ -28,8 +30,8 @@ from tnpde.solver.problems.traces import Trace
 
 
 class TooLong(Exception):
-    """The solution falls so far within the step that its end would drown in the errors of its
-    start."""
+    """The solution falls or grows so far within the step that one end would drown in the errors
+    of the other."""
 
 
 def sliced(function: Function, share: float) -> Separated:
@@ -52,6 +54,7 @@ class Slab:
     fine: Function
     coarse: Function
     log_rest: float
+    meshes: Sequence[Mesh] = ()
 
     def at(self, share: float) -> tuple[Separated, float]:
         """The solution, and the log of its absolute error."""
@@ -62,6 +65,8 @@ class Slab:
 class Step(Refinement):
     """Errors are relative to ``exp(log_scale)``: the norm at the end, unless the solution passes
     through zero there or lies below ``exp(log_floor)``."""
+
+    rise = 7.0  # the log of the most that an unstable mode may grow
 
     def __init__(
         self,
@@ -81,7 +86,10 @@ class Step(Refinement):
     def _compared(
         self, levels: Levels, source: Separated, latest: Function | None, inner: float
     ) -> Comparison:
-        inner, load = max(inner / (2 * self.fall), 1e-14), levels.fine.load(source)
+        inner, load = max(inner / self.fall, 1e-14), levels.fine.load(source)
+        drifts = any(p.trial is not None and p.test is None for p in levels.form.pde.parts)
+        if not drifts and levels.fine.spectrum.lowest * levels.form.box.lengths[-1] < -self.rise:
+            raise TooLong
         own = levels.by_sweeps(source, load, latest, inner, self.solver.max_rank, self.deadline)
         assert own.coarse is not None
         near = sliced(own.function, 0.9).log_norm - math.log(10)
@@ -114,7 +122,7 @@ class Step(Refinement):
         if self._last is None or self._last.coarse is None:
             return Slab(result, result, -math.inf)
         rest = max(result.error_estimate - SAFETY * self._last.gap, 1e-15)
-        return Slab(result, self._last.coarse, math.log(rest) + self.log_scale)
+        return Slab(result, self._last.coarse, math.log(rest) + self.log_scale, self.meshes)
 
     def growth(self, probe: Separated | None) -> tuple[float, Separated]:
         """The log of the factor by which the step may magnify an error at its start.
@@ -154,6 +162,24 @@ class Step(Refinement):
         ) if not end.is_zero else probe
 
 
+class _Cautious(Step):
+    """A step of Newton's method. One that is hard to resolve is better taken in two."""
+
+    rise = 1.5
+
+    def _compared(
+        self, levels: Levels, source: Separated, latest: Function | None, inner: float
+    ) -> Comparison:
+        before, own = self._last, super()._compared(levels, source, latest, inner)
+        if (
+            before is not None
+            and own.gap > max(0.01, before.gap / 2)
+            and levels.fine.spectrum.lowest < 0
+        ):
+            raise TooLong
+        return own
+
+
 class NewtonStep(Newton):
     """The same with a nonlinearity."""
 
@@ -167,7 +193,7 @@ class NewtonStep(Newton):
         self, pde: PDE, source: Field, tol: float, start: Function | None
     ) -> Refinement:
         solver = self.settings.solver(pde, tol, self._meshes)
-        return Step(solver, source, self.log_floor, tol, self.settings.deadline, start)
+        return _Cautious(solver, source, self.log_floor, tol, self.settings.deadline, start)
 
     def distance(self, new: Function, old: Function) -> float:
         scales = {

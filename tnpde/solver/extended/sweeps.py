@@ -5,17 +5,21 @@ already are lifted out of the way by a penalty.
 """
 
 import math
+from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from tnpde.core.limits import Deadline
-from tnpde.core.tensors.operators import Operator
-from tnpde.core.tensors.pencils import KroneckerInverse
+from tnpde.core.tensors.operators import Operator, projected
+from tnpde.core.tensors.pencils import KroneckerInverse, Pencil
+from tnpde.core.tensors.rounding import left_singular, rank_within
+from tnpde.core.tensors.train import on_mode
 from tnpde.solver.galerkin.alternating import Frame, Sweeper, Term
 from tnpde.solver.galerkin.local import LocalSystem, close
 
-_SUBSPACE = 24
+_SUBSPACE = 16
 
 
 class EigenSweeper(Sweeper):
@@ -26,55 +30,100 @@ class EigenSweeper(Sweeper):
         self.shift = Term(0.0, identity, self.x.cores)
         return [self.shift, self.x]
 
-    def _inverse(self, left: Frame, k: int, right: Frame) -> KroneckerInverse:
-        inverse = KroneckerInverse(
-            (left.pencils[k], self.pencils[k], right.pencils[k + 1]), 0.0, False
-        )
-        inverse.sums = inverse.sums - inverse.sums.min() + self.equations.floor
+    def _positive(self, pencils: tuple[Pencil, Pencil, Pencil], floor: float) -> KroneckerInverse:
+        inverse = KroneckerInverse(pencils, 0.0, False)
+        inverse.sums = inverse.sums - inverse.sums.min() + floor
         return inverse
+
+    def _inverse(self, left: Frame, k: int, right: Frame) -> KroneckerInverse:
+        return self._positive(
+            (left.pencils[k], self.pencils[k], right.pencils[k + 1]), self.equations.floor
+        )
+
+    def _mean_field(self, system: LocalSystem, site: Tensor, core: Tensor) -> KroneckerInverse:
+        """Each leg's operator with the other two averaged over the core, as in Hartree's method.
+        Unlike the separable part, it knows the couplings within the blocks on either side."""
+        legs = [core.movedim(leg, 0).flatten(1) / core.norm() for leg in range(3)]
+        left, own, right = (leg @ leg.T for leg in legs)
+        before, after = (system.left * left).sum((1, 2)), (system.right * right).sum((1, 2))
+        middle = torch.tensordot(site, own, ([1, 2], [0, 1]))
+        pencils = (
+            Pencil(torch.tensordot(middle @ after, system.left, 1)),
+            Pencil(torch.tensordot(before, site @ after, 1)),
+            Pencil(torch.tensordot(before @ middle, system.right, 1)),
+        )
+        gap = min(float(own.values.sort().values.diff()[:1].sum()) or math.inf for own in pencils)
+        floor = self.equations.floor
+        return self._positive(pencils, float(np.clip(gap / 2, floor / 30, floor)))
 
     def _solve(
         self, k: int, loads: list[Tensor], tol: float, deadline: Deadline
     ) -> tuple[Tensor, float]:
-        """Davidson's method."""
-        frame, start, penalty = self.solution, self.x.cores[k], self.equations.contrast or 0.0
+        """A core uses few of its site's functions. So the iteration runs in those, and in a few
+        that the residual asks for."""
+        frame, core, penalty = self.solution, self.x.cores[k], self.equations.contrast or 0.0
         system = LocalSystem(frame.edges[k][-1], self.x.operator[k], frame.edges[k + 1][-1])
-        known = [
-            close(load, edge).flatten()
-            for load, edge in zip(loads, frame.edges[k + 1], strict=False)
-        ]
-        lifted = torch.stack(known) if known else start.new_zeros(0, start.numel())
-        precondition, count = self._inverse(frame, k, frame), min(_SUBSPACE, start.numel())
-        basis, images = (start.new_empty(count, start.numel()) for _ in range(2))
-        projected, basis[0], first = (
-            start.new_zeros(count, count),
-            start.flatten() / start.norm(),
-            None,
+        known = [close(load, edge) for load, edge in zip(loads, frame.edges[k + 1], strict=False)]
+        core = core / core.norm()
+        image = system(core) + sum(penalty * (own * core).sum() * own for own in known)
+        step = self._inverse(frame, k, frame)(image - (image * core).sum() * core)
+        modes = _used(core, step, tol)
+        reduced = system.core.filled(lambda entry: projected(entry, modes))
+        system, start = LocalSystem(system.left, reduced, system.right), on_mode(modes.T, core)
+        site = reduced.dense(torch.diag(core.new_ones(modes.shape[1])))
+        lifted = torch.stack([on_mode(modes.T, own) for own in (*known, core)])[:-1].flatten(1)
+
+        (r, m, s), matrix = start.shape, site.permute(1, 3, 0, 2).flatten(2).flatten(0, 1)
+        before, after = system.left.transpose(0, 1).flatten(0, 1), system.right.mT.flatten(0, 1)
+
+        def apply(x: Tensor) -> Tensor:
+            pushed = matrix @ (before @ x.view(r, m * s)).view(r, -1, s)
+            return (pushed.view(r * m, -1) @ after).flatten() + penalty * (lifted @ x) @ lifted
+
+        inverse = self._mean_field(system, site, start)
+        value, vector, left = _davidson(
+            apply, lambda x: inverse(x.view(start.shape)).flatten(), start.flatten(), tol
         )
-        for j in range(count):
-            images[j] = (
-                system(basis[j].view(start.shape)).flatten()
-                + penalty * (lifted @ basis[j]) @ lifted
-            )
-            projected[j, : j + 1] = basis[: j + 1] @ images[j]
-            value, weights = _lowest(projected[: j + 1, : j + 1])
-            vector = weights @ basis[: j + 1]
-            step = precondition(
-                (weights @ images[: j + 1] - value * vector).view(start.shape)
-            ).flatten()
-            left = float(step.norm())
-            first = first or left
-            if left <= max(first / 30, tol / 30, 1e-15) or j == count - 1:
-                break
-            for _ in range(2):
-                step = step - (basis[: j + 1] @ step) @ basis[: j + 1]
-            if not step.norm() > 1e-8 * left:
-                break
-            basis[j + 1] = step / step.norm()
         self.shift.weight = value
         for term, overlap in zip(self.terms, (lifted @ vector).tolist(), strict=False):
             term.weight = -penalty * overlap
-        return vector.view(start.shape), math.hypot(float(weights[1:].norm()), left)
+        result = on_mode(modes, vector.view(start.shape)).contiguous()
+        return result, math.hypot(float((result - core).norm()), left)
+
+
+def _used(core: Tensor, step: Tensor, tol: float) -> Tensor:
+    """Orthonormal combinations of a site's functions that span a core, and most of a step."""
+    step = step * max(1.0, tol / float(step.norm().clamp(min=1e-300)))
+    vectors, values = left_singular(torch.cat([core, step]).transpose(0, 1).flatten(1))
+    return vectors[:, : 2 + rank_within(values**2, (tol / 4) ** 2)]
+
+
+def _davidson(
+    apply: Callable[[Tensor], Tensor],
+    precondition: Callable[[Tensor], Tensor],
+    start: Tensor,
+    tol: float,
+) -> tuple[float, Tensor, float]:
+    """The lowest eigenpair, and the size of the correction that is left."""
+    count, first = min(_SUBSPACE, len(start)), None
+    basis, images = (start.new_empty(count, len(start)) for _ in range(2))
+    lower, basis[0] = start.new_zeros(count, count), start / start.norm()
+    for j in range(count):
+        images[j] = apply(basis[j])
+        lower[j, : j + 1] = basis[: j + 1] @ images[j]
+        value, weights = _lowest(lower[: j + 1, : j + 1])
+        vector = weights @ basis[: j + 1]
+        step = precondition(weights @ images[: j + 1] - value * vector)
+        left = float(step.norm())
+        first = first or left
+        if left <= max(first / 8, tol / 3, 1e-15) or j == count - 1:
+            break
+        for _ in range(2):
+            step = step - (basis[: j + 1] @ step) @ basis[: j + 1]
+        if not step.norm() > 1e-8 * left:
+            break
+        basis[j + 1] = step / step.norm()
+    return value, vector, left
 
 
 def _lowest(lower: Tensor) -> tuple[float, Tensor]:

@@ -12,11 +12,12 @@ import numpy as np
 from tnpde.core.functions.fields import BlackBox, Field, separated_source
 from tnpde.core.functions.function import Function
 from tnpde.core.functions.separated import ZERO, Separated
-from tnpde.core.limits import MIN_TOLERANCE, AccuracyError
+from tnpde.core.limits import MIN_TOLERANCE, AccuracyError, RoughData
 from tnpde.core.spaces.box import TIME
 from tnpde.solver.extended.flow import Flow, TooLarge, flows
 from tnpde.solver.extended.marching import Leg, March, State
 from tnpde.solver.extended.newton import ROUGH
+from tnpde.solver.extended.rough import Successive, blurred, with_blurred_data
 from tnpde.solver.extended.settings import Settings
 from tnpde.solver.galerkin.adaptive import Solver
 from tnpde.solver.problems.pde import PDE
@@ -47,10 +48,11 @@ class Trajectory:
         settings: Callable[[], Settings],
     ) -> None:
         self.pde, self.initial, self.source, self.t_end, self.tol = pde, initial, source, t_end, tol
-        self._settings, self._aim = settings, max(tol / 2, MIN_TOLERANCE)
+        self._settings, self._aim = settings, max(0.7 * tol, MIN_TOLERANCE)
         self.legs: list[Leg] = []
         self._extra: list[Leg] = []  # steps to times that the legs do not serve
         self._kernel: Solver | None = None
+        self._rough: Successive[Trajectory] | None = None
         self._last: tuple[float, Function] | None = None
         self.track: Callable[[Function, float], Function] = lambda function, time: function
 
@@ -63,15 +65,33 @@ class Trajectory:
             and not self.pde.boundary.has_data
         ):
             separated_source(self.initial, settings.request(self._aim / 1e3))  # raises
-        if value.error > self.tol:
+        if value.error > self.tol / 3:
             cause = (
                 "the initial value is noisy, or has a jump or kink that does not follow the axes"
             )
-            raise AccuracyError.missed(value.error, self.tol, f"{cause}. Smooth it or loosen tol")
+            raise RoughData.missed(value.error, self.tol, f"{cause}. Smooth it or loosen tol")
         return State(0.0, value.single, value.log_norm + math.log(value.error + 1e-16))
 
     def run(self) -> Trajectory:
         """Follow the solution to the end."""
+        try:
+            return self._followed()
+        except RoughData as failure:
+            self._rough = Successive(self._blurred, self.tol, failure)
+        self.value(self.t_end)
+        return self
+
+    def _blurred(self, blur: float, tol: float) -> Trajectory:
+        data = (
+            with_blurred_data(self.pde, blur),
+            blurred(self.initial, blur),
+            blurred(self.source, blur),
+        )
+        result = Trajectory(*data, self.t_end, tol, lambda: self._call)
+        result.legs = self._rough.results[-1].legs if self._rough and self._rough.results else []
+        return result._followed()
+
+    def _followed(self) -> Trajectory:
         settings, pde, fields = self._settings(), self.pde, [self.source, *self.pde.fields]
         if not pde.nonlinearity and not any(
             TIME in f.stray or isinstance(f, BlackBox) for f in fields
@@ -110,9 +130,7 @@ class Trajectory:
             decayed = flow.log_scale < start.log_norm + math.log(1e-13 / self.tol)
             estimate = error.best.error_estimate if error.best else math.inf
             cause = f"at t={time:g}, {_DECAYED if decayed else error.cause}"
-            raise AccuracyError.missed(
-                estimate, self.tol, cause, self if lenient else error.best
-            ) from None
+            raise error.missed(estimate, self.tol, cause, self if lenient else error.best) from None
 
     def _march(self, settings: Settings) -> None:
         march, start, plan = (
@@ -130,7 +148,7 @@ class Trajectory:
                 self.pde, self.initial, self.source, reached, self.tol, self._settings
             )
             best.legs = error.best or []
-            raise AccuracyError.missed(math.inf, self.tol, error.cause, best) from None
+            raise error.missed(math.inf, self.tol, error.cause, best) from None
 
     def at(self, time: Any) -> Function:
         """The solution at a time, to relative L2 error ``tol``, or ``AccuracyError``."""
@@ -144,8 +162,10 @@ class Trajectory:
 
     def value(self, time: float) -> Function:
         if self._last is None or self._last[0] != time:
-            settings = self._settings()
-            if time == 0:
+            settings = self._call = self._settings()
+            if self._rough is not None:
+                result = self._rough.value(lambda own: own.value(time))
+            elif time == 0:
                 result = Function.of(self.pde.box, self._start(settings).value).to(settings.device)
             else:
                 result = self._flowed(time, settings) or self._stepped(time, settings)

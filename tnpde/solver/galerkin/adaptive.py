@@ -10,7 +10,7 @@ from tnpde.core.functions.cross import Request
 from tnpde.core.functions.fields import Field, separated_source
 from tnpde.core.functions.function import Function
 from tnpde.core.functions.separated import Separated, add
-from tnpde.core.limits import MAX_FEATURES, MIN_TOLERANCE, AccuracyError, Deadline
+from tnpde.core.limits import MAX_FEATURES, MIN_TOLERANCE, AccuracyError, Deadline, RoughData
 from tnpde.core.tensors.plans import shared
 from tnpde.solver.galerkin.hierarchy import Hierarchy
 from tnpde.solver.galerkin.levels import Comparison, Levels
@@ -34,6 +34,12 @@ RESONANCE = (
 
 class Stopped(Exception):
     """Refinement cannot go on, for the reason given."""
+
+    error = AccuracyError
+
+
+class _TooRough(Stopped):
+    error = RoughData
 
 
 def silent(error: float) -> None:
@@ -112,15 +118,16 @@ class Refinement:
         return self.solver.hierarchy.levels(self.meshes)
 
     def run(self) -> Function:
+        error = AccuracyError
         try:
             result = self._refine()
             if result.error_estimate <= self.asked:
                 return result
             cause = f"float64 rounding allows no tol below {MIN_TOLERANCE:g}. Loosen tol"
         except Stopped as stop:
-            cause = str(stop)
+            cause, error = str(stop), stop.error
         estimate = math.inf if self.best is None else self.best.error_estimate
-        raise AccuracyError.missed(estimate, self.asked, cause, self.best)
+        raise error.missed(estimate, self.asked, cause, self.best)
 
     def _compared(
         self, levels: Levels, source: Separated, latest: Function | None, inner: float
@@ -145,15 +152,16 @@ class Refinement:
         solver, tol = self.solver, self.tol
         if solver.form.worst[0] > 10 * tol:
             raise self._too_rough(*solver.form.worst[::-1])
+        for function, _, name in (*solver.form.values, *solver.form.fluxes):
+            if function.error > max(10 * tol, 1e-3):
+                raise self._too_rough(name, function.error)
         source, meshes = self._prepared(solver.meshes)
         if self._is_zero(source):
             self.meshes = meshes
             self._check_resonance(solver.hierarchy.levels(meshes))
             self.best = Function.of(solver.form.box, source.to(solver.device))
             return self.best
-        # Over parameters the singular values fall slowly, and each digit to spare is dear.
-        random = solver.form.box.random
-        least, first, lead = (tol / 4, 1e-3, 50) if random else (tol / 12, 1e-4, 300)
+        least, first, lead = (tol / 2, 2e-3, 50) if solver.form.dear else (tol / 12, 1e-4, 300)
         latest, estimates = self.start, [math.inf] * 6
         if latest is not None and latest.error_estimate:
             first = min(first, latest.error_estimate / lead)
@@ -184,9 +192,16 @@ class Refinement:
                 source, meshes = self._sharpened(fixed, source, meshes)
                 continue
             self._check_progress(compared, levels, estimates)
-            if not swept or compared.gap > 3 * inner or inner <= least:
+            if (
+                not swept
+                or compared.gap > 3 * inner
+                or (inner <= least and compared.gap > inner / 2)
+                or inner <= tol / 12
+            ):
                 target = max(tol / 8, inner if swept and inner > least else 0.0)
                 meshes = solver.hierarchy.refined(meshes, self._guide(latest), target)
+            if inner <= least and compared.gap < 2 * inner:  # the sweeps' own error is in the way
+                least = max(least / 2, tol / 12)
             inner = max(least, min(inner, compared.gap / lead))
         raise Stopped("refinement did not converge. Loosen tol")
 
@@ -249,7 +264,7 @@ class Refinement:
 
     def _too_rough(self, name: str, error: float) -> Stopped:
         late = f" before time_limit={self.deadline.seconds:g} s ran out" * self.deadline.passed
-        return Stopped(
+        return _TooRough(
             f"{name[0].lower() + name[1:]} could be approximated only to {error:.1e}{late}. It is "
             f"noisy, oscillates too fast, or needs too high a rank, as does a jump or kink that "
             f"does not follow the axes. Smooth it or loosen tol"

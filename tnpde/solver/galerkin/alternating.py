@@ -45,6 +45,7 @@ class Equations:
     floor: float
     contrast: float | None
     skew: bool  # whether the preconditioner needs the skew part
+    share: float = 0.25  # of the tolerance, for truncation
 
 
 class Outcome(NamedTuple):
@@ -150,7 +151,9 @@ class Sweeper:
 
     def _inverse(self, left: Frame, k: int, right: Frame) -> KroneckerInverse:
         pencils = left.pencils[k], self.pencils[k], right.pencils[k + 1]
-        return KroneckerInverse(pencils, self.equations.floor, self.equations.skew)
+        return KroneckerInverse(
+            pencils, self.equations.floor, self.equations.skew, self.equations.contrast is None
+        )
 
     def _widened(self, core: Tensor, rank: int) -> Tensor:
         """An orthonormal core of the given rank that spans the leading columns of this one."""
@@ -198,7 +201,7 @@ class Sweeper:
     def sweep(self, tol: float, deadline: Deadline) -> float:
         """Solve for each core in turn. Returns the relative size of all the changes."""
         sites, given, own = len(self.pencils), range(self.given), range(self.given, len(self.terms))
-        tol, changes = tol / (4 * math.sqrt(sites)), []
+        tol, changes = tol * self.equations.share / math.sqrt(sites), []
         self.capped, self.discarded = None, 0.0
         for k in range(sites):
             loads = self._pushed(self.solution, k, given)
@@ -260,10 +263,12 @@ def solve(
     deadline: Deadline,
     seed: int = 0,
     kind: Callable[..., Sweeper] = Sweeper,
+    near: float = 1.0,
 ) -> Outcome:
     """Sweep until the solution changes by less than ``tol``, relative to its norm.
 
-    The guess must not be zero. ``max_ranks`` has one entry for each inner bond.
+    The guess must not be zero, and is thought to be ``near`` the solution by that much.
+    ``max_ranks`` has one entry for each inner bond.
     """
     affordable = _affordable_ranks(equations)
     limits = list(map(min, max_ranks, affordable))
@@ -271,18 +276,17 @@ def solve(
     best, train, changes, obstacle = math.inf, guess, [math.inf] * 6, None
     for _ in range(_MAX_SWEEPS):
         # While the changes are large, the ranks need not serve the final accuracy.
-        working = max(tol, min(changes[-1], 1.0) * 1e-4)
+        working = max(tol, min(changes[-1], near) * 1e-4)
         change = sweeper.sweep(working, deadline)
         if deadline.passed:
             return Outcome(train, best, deadline.complaint)
         if not math.isfinite(change):
             return Outcome(train, best, "the discrete equations are singular")
         # What is left after a change is the sum of all the later ones.
+        # What truncation takes and the next sweep gives back is no part of that.
         rate = min(change / changes[-1], 0.75) if changes[-1] else 0.0
-        best, train = (
-            max(change * max(1.0, rate / (1 - rate)), sweeper.discarded**0.5),
-            sweeper.train(),
-        )
+        drift = math.sqrt(max(change**2 - 2 * sweeper.discarded, 0.0)) * rate / (1 - rate)
+        best, train = max(change, drift, sweeper.discarded**0.5), sweeper.train()
         changes.append(change)
         if best <= tol and (len(changes) > 7 or len(guess.cores) == 1):
             return Outcome(train, best, None)

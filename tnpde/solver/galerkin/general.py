@@ -29,9 +29,8 @@ def equations(system: System, load: Load) -> Equations:
         contrast *= 100  # near a singular operator, a small difference is a large one
     floor = system.layout.anchor / 1e3 if form.floating else 1e-10 * spectrum.spacing * (not exact)
     volume, lift = load
-    return Equations(
-        system.operator, system.pencils, volume, lift, floor, None if exact else contrast, skew
-    )
+    own = floor, None if exact else contrast, skew, 0.5 if form.dear else 0.25
+    return Equations(system.operator, system.pencils, volume, lift, *own)
 
 
 def first_guess(system: System, load: Load) -> Train:
@@ -44,12 +43,20 @@ def first_guess(system: System, load: Load) -> Train:
 
 
 def solve_system(
-    system: System, load: Load, guess: Train, tol: float, max_rank: int, deadline: Deadline
+    system: System,
+    load: Load,
+    guess: Train,
+    tol: float,
+    max_rank: int,
+    deadline: Deadline,
+    near: float = 1.0,
 ) -> Outcome:
     """The solution's coefficients in all the basis functions, boundary values included."""
     max_ranks: Sequence[int] = [max_rank] * (len(system.bases) - 1)
     for _ in range(2):
-        outcome = alternating.solve(equations(system, load), guess, tol, max_ranks, deadline)
+        outcome = alternating.solve(
+            equations(system, load), guess, tol, max_ranks, deadline, near=near
+        )
         whole = system.padded(outcome.train)
         if load.lift is None:
             return outcome._replace(train=whole)

@@ -39,14 +39,15 @@ class Hierarchy:
         self._bases = lru_cache(maxsize=16)(self._basis)
         self._levels: tuple[tuple[Mesh, ...], Levels] | None = None
 
-    def start(self, tol: float) -> list[Mesh]:
-        """Meshes that see the operator and the boundary data."""
+    def start(self, tol: float, earlier: Sequence[Mesh] = ()) -> list[Mesh]:
+        """Meshes that see the operator and the boundary data, from those of an ``earlier`` solve
+        if there was one."""
         form, counts = self.form, Counter(self.layout.axes)
         depth = -sum(n * own.extremes(trial=0, test=0)[0] for own, n in counts.items())
         first = {own: k for k, own in enumerate(self.layout.axes)}
         meshes = {own: self._first_mesh(own, axis, depth) for own, axis in first.items()}
         data = [*form.coefficients, *(trace.function for trace in (*form.values, *form.fluxes))]
-        return self.resolving([meshes[own] for own in self.layout.axes], data, tol)
+        return self.resolving(earlier or [meshes[own] for own in self.layout.axes], data, tol)
 
     def _first_mesh(self, own: AxisForm, axis: int, depth: float) -> Mesh:
         """What the operator alone says: where its layers are, and how short its waves."""

@@ -180,14 +180,17 @@ class Levels:
         max_rank: int,
         deadline: Deadline,
     ) -> Comparison:
-        """By the alternating solver, to the algebraic tolerance ``tol`` and then a third of it."""
-        coarse_load = self.coarse.load(source)
+        """By the alternating solver, to the algebraic tolerance ``tol`` and then a part of it."""
+        coarse_load, near = (
+            self.coarse.load(source),
+            min((start and start.error_estimate) or 1.0, 1.0),
+        )
         guess = (
             first_guess(self.coarse, coarse_load)
             if start is None
             else self.coarse.guess(start.compact)
         )
-        coarse = solve_system(self.coarse, coarse_load, guess, tol, max_rank, deadline)
+        coarse = solve_system(self.coarse, coarse_load, guess, tol, max_rank, deadline, near)
         embedded = coarse.train.mapped(self.embeddings)
         if coarse.obstacle:
             # With no second solution to compare, nothing bounds the error of the space.
@@ -199,7 +202,9 @@ class Levels:
                 function, log_norm(embedded), gap, coarse.error, coarse.obstacle, function
             )
         guess = self.fine.guess(self.coarse.function(coarse.train).separated)
-        fine = solve_system(self.fine, load, guess, tol / 3, max_rank, deadline)
+        fine = solve_system(
+            self.fine, load, guess, tol / (1.5 if self.form.dear else 3), max_rank, deadline, 0.0
+        )
         error = min(fine.error, 1.0) + 1e-14
         train = rounded(fine.train, min(error, tol) / 4)
         gap = distance(embedded, train)

@@ -71,7 +71,7 @@ class Elements:
         corners = np.array([corner for part in data for corner in part.corners])
         start = self._with_breaks(corners, corners=True).partition
 
-        return replace(self, partition=_seeing(start, data, tol))
+        return replace(self, partition=seeing(start, data, tol))
 
     def _errors(self, richer: Mesh, profile: Tensor) -> tuple[np.ndarray, Sequence[Tensor]]:
         """What each element misses of a solution in the enriched space, and its part of that."""
@@ -114,7 +114,9 @@ def _tails(
     return blocks, np.array(tails)
 
 
-def _seeing(start: Partition, data: Profiles, tol: float) -> Partition:
+def seeing(start: Partition, data: Profiles, tol: float) -> Partition:
+    """A refinement of ``start`` whose polynomials capture the data."""
+
     def values(t: np.ndarray) -> np.ndarray:
         x = torch.from_numpy(t)
         return torch.cat([legendre.evaluate(p, x) @ c for p, c in data.items()], 1).numpy()
@@ -217,7 +219,7 @@ class Pieces:
 
     def resolving(self, data: Profiles, tol: float) -> Pieces:
         corners = (corner for part in data for corner in part.corners)
-        return Pieces(_seeing(union(self.partition, Partition.at(corners)), data, tol))
+        return Pieces(seeing(union(self.partition, Partition.at(corners)), data, tol))
 
     def missed(self, richer: Mesh, profile: Tensor) -> float:
         assert isinstance(richer, Pieces)

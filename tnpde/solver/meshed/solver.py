@@ -65,11 +65,14 @@ def resolved(
     return discrete, result
 
 
-def sampled_error(inside: Region, values: np.ndarray, exact: np.ndarray) -> float:
+def sampled_error(
+    inside: Region, values: np.ndarray, exact: np.ndarray, odds: np.ndarray | float = 1.0
+) -> float:
     """A bound, by two standard errors, of the relative L2 distance from the discrete solutions:
-    from a function's values at the nodes, and their coefficients, for some fresh parameters."""
+    from a function's values at the nodes, and their coefficients, for some fresh parameters that
+    were drawn with the density ``odds``."""
     exact = inside.jets[None] @ exact
-    misfits, sizes = (inside.weights @ np.square(own) for own in (values - exact, exact))
+    misfits, sizes = (inside.weights @ np.square(own) / odds for own in (values - exact, exact))
     bound = misfits.mean() + 2 * misfits.std() / math.sqrt(len(misfits) - 1)
     return math.sqrt(bound / sizes.mean()) if bound else 0.0
 

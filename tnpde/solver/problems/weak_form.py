@@ -65,13 +65,16 @@ class WeakForm:
         Whether the operator is a sum of one-axis operators.
     floating : bool
         Whether functions that are constant in space solve the homogeneous problem.
+    dear : bool
+        Whether there are parameters or time. Singular values then fall slowly, and each digit
+        that sweeps keep to spare costs much rank.
     worst : (float, str)
         The largest relative error of a coefficient, and its name.
     """
 
     def __init__(self, pde: PDE, request: Request, elliptic: bool = True) -> None:
         self.pde, self.box, self.boundary = pde, pde.box, pde.boundary
-        self.worst = (0.0, "")
+        self.worst, self.dear = (0.0, ""), bool(self.box.random) or self.box.timed
         self._split: dict[Hashable, tuple[float, Separated | None]] = {}
         self.terms = [term for term in self._terms(request) if term.weight]
         self.values = separated_traces(self.boundary.values, request)

@@ -136,6 +136,16 @@ class EnergyFit(Growth):
     def settled(self, descents: list[float], loss: float) -> bool:
         return len(descents) >= 8 or descents[-1] < descents[0] / 10
 
+    def _suspects(self, loss: SampledEnergy, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """Parameters at which to check, and their density. An error may sit at rare ones, so of
+        many they are drawn the more often the larger the gradient is."""
+        points = self.best.draw(2048, self._rng)
+        gradients = (loss.gradient(self.best, own) for own in points.split(128))
+        sizes = np.concatenate([(own * (self.affine.mean @ own)).sum(0) for own in gradients])
+        odds = (1 + sizes / (sizes.mean() or 1.0)) / (1 + bool(sizes.mean()))
+        chosen = self._rng.choice(len(points), count, p=odds / odds.sum())
+        return points.cpu().numpy()[chosen], odds[chosen]
+
     def function(self, tol: float) -> Function:
         """The best model, as one train, with its error measured at fresh parameters."""
         assert isinstance(self.best, TensorNetwork)
@@ -147,11 +157,10 @@ class EnergyFit(Growth):
             own.train.mapped([first, *[None] * len(box.random)]), box.random, own.partitions[1:]
         )
         weights = add([own, replace(combined(eye[size:], affine.data), error=0.0)])
-        result, (y, exact) = (
-            affine.discrete.space.function(box, loss.columns, weights),
-            self._solved(24),
-        )
+        result = affine.discrete.space.function(box, loss.columns, weights)
+        y, odds = self._suspects(loss, 32)
+        exact = affine.discrete.solve(y)
         inside = affine.discrete.space.region()
         return result.with_estimate(
-            self.floor + sampled_error(inside, result.slices(inside.nodes, y), exact)
+            self.floor + sampled_error(inside, result.slices(inside.nodes, y), exact, odds)
         )

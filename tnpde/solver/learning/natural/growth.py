@@ -13,7 +13,7 @@ from tnpde.solver.learning.loop import History
 from tnpde.solver.learning.natural.descent import Descent
 from tnpde.solver.learning.natural.networks import TensorNetwork
 
-MAX_DIMENSION = 100_000  # of a tangent space
+MAX_DIMENSION = 50_000  # of a tangent space
 _PATIENCE = 7  # rounds without progress
 
 
@@ -66,7 +66,19 @@ class Growth(ABC):
         model = self.descent.model
         if isinstance(model, TensorNetwork):
             model = grown(model, min(error, 1.0), bold, self.max_rank, self.descent.rng)
-            if model.tangent().dimension > MAX_DIMENSION:
+            dimension, notes, times = (
+                model.tangent().dimension,
+                self.descent.notes,
+                self.history.seconds,
+            )
+            # A step's samples and its cost for each both grow with the dimension.
+            if (
+                len(times) > 1
+                and (times[-1] - times[-2]) * (dimension / notes["dimension"]) ** 2
+                > self.deadline.left
+            ):
+                return self.deadline.complaint
+            if dimension > MAX_DIMENSION:
                 return f"the network passed {MAX_DIMENSION:,} parameters. Loosen tol"
         self.descent.model = model
         return None
@@ -77,7 +89,7 @@ class Growth(ABC):
 
     def run(self, tol: float, report: Report) -> str | None:
         """Go on until ``error`` meets ``tol``, or say what is in the way."""
-        errors, history = [math.inf] * _PATIENCE, self.history
+        errors, history, descents = [math.inf] * _PATIENCE, self.history, [1.0, 0.0]
         while True:
             errors.append(error := self.measure())
             history.validation[len(history)] = error
@@ -90,10 +102,13 @@ class Growth(ABC):
                 return self.deadline.complaint
             if not min(errors[-_PATIENCE:]) < 0.8 * min(errors[:-_PATIENCE]):
                 return self._stalled()
-            slow = min(errors[-2:]) > 0.8 * min(errors[:-2])
+            # If the steps still gain, it is they that are slow, and not the model that is small.
+            slow = min(errors[-2:]) > 0.8 * min(errors[:-2]) and (
+                len(descents) < 6 or descents[-1] < descents[0] / 3
+            )
             if obstacle := self.prepare(self.error, slow):
                 return obstacle
-            descents: list[float] = []
+            descents = []
             while not self.deadline.passed:
                 loss = self.descent.step()
                 history.record(loss, time.perf_counter() - self._start, self.descent.notes)

@@ -42,11 +42,11 @@ class Sample:
             return float((self._spectrum[0] - 1).abs().max())
         if self._extremes is None:
             noise = np.random.default_rng(0).standard_normal(self.design.size)
-            self.solve(self.design.normal(self.weights, self.weights.new_tensor(noise)))
+            self.solve(self.design.normal(self.weights, self.weights.new_tensor(noise)), 8)
         assert self._extremes is not None
         return max(1 - self._extremes[0], self._extremes[1] - 1)
 
-    def solve(self, right: Tensor) -> Tensor:
+    def solve(self, right: Tensor, iterations: int = _ITERATIONS) -> Tensor:
         """``G_n⁻¹ right``, leaving out the directions that the sample does not see."""
         if self._spectrum is not None:
             values, vectors = self._spectrum
@@ -55,7 +55,7 @@ class Sample:
         solution, residual, search = 0 * right, right, right
         steps: list[float] = []
         ratios = []
-        while len(steps) < _ITERATIONS and residual.norm() > 3e-3 * right.norm():
+        while len(steps) < iterations and residual.norm() > 3e-3 * right.norm():
             image, square = self.design.normal(self.weights, search), residual @ residual
             steps.append(float(square / (search @ image)))
             solution, residual = solution + steps[-1] * search, residual - steps[-1] * image
