@@ -11,6 +11,8 @@ from tnpde.core.spaces.features import Features
 from tnpde.core.spaces.grids import Grid
 from tnpde.core.spaces.mesh import Mesh
 from tnpde.core.spaces.parameters import Parameters
+from tnpde.io.files import Checkpoint, load, save
+from tnpde.io.plots import plot
 from tnpde.solver.api.extended import eigs, evolve
 from tnpde.solver.api.fitting import fit
 from tnpde.solver.api.green import Green
@@ -37,6 +39,7 @@ __all__ = [
     "AccuracyError",
     "Alternating",
     "Box",
+    "Checkpoint",
     "DecGreenNet",
     "DecGreenNetNL",
     "DecGreenNetTT",
@@ -67,8 +70,11 @@ __all__ = [
     "fit",
     "green",
     "learn",
+    "load",
     "natural",
+    "plot",
     "problems",
+    "save",
     "solve",
     "t",
     "train",

@@ -50,6 +50,7 @@ class Function:
 
     __array_ufunc__ = None  # so that a NumPy scalar on the left defers to this class
     on_mesh = False
+    dtype = torch.float64  # of its values; its coefficients are always float64
     history: Any = None
     evaluations = 0
     links: tuple[Link, ...] = ()
@@ -61,19 +62,18 @@ class Function:
         train: Train,
         groups: Groups | None = None,
         error_estimate: float = 0.0,
+        integrated: Iterable[int] = (),
     ) -> None:
         self.box, self.features, self.train = box, tuple(features), train
         self.groups = groups or box.groups()
         self.error_estimate = float(error_estimate)
-        self._integrated: frozenset[int] = frozenset()
+        self._integrated = frozenset(integrated)
 
     @staticmethod
     def of(box: Box, function: Separated, integrated: Iterable[int] = ()) -> Function:
         whole = function.over(range(box.dim))
         features = shared(legendre_on, whole.partitions)
-        result = Function(box, features, whole.train, None, function.error)
-        result._integrated = frozenset(integrated)
-        return result
+        return Function(box, features, whole.train, None, function.error, integrated)
 
     @property
     def axes(self) -> list[int]:
@@ -148,8 +148,20 @@ class Function:
     def device(self) -> torch.device:
         return self.train.device
 
-    def to(self, device: torch.device | str) -> Function:
-        return self if torch.device(device) == self.device else self._with(self.train.to(device))
+    def to(self, target: torch.device | str | torch.dtype) -> Function:
+        """On another device; or evaluated in float32 or float64, with its estimate to match."""
+        if not isinstance(target, torch.dtype):
+            return (
+                self if torch.device(target) == self.device else self._with(self.train.to(target))
+            )
+        if target not in (torch.float32, torch.float64):
+            raise ValueError(f"A Function is evaluated in float32 or float64, not {target}.")
+        # Over orthonormal polynomials nothing cancels, as it may over other features.
+        plain = self if self.on_mesh else self._like(self.separated, self._integrated)
+        result = plain._with(plain.train.balanced())._linked(self.links)
+        result.dtype = target
+        rounding = torch.finfo(target).eps * (8 + 4 * self.box.dim) * (target != self.dtype)
+        return result.with_estimate(self.error_estimate + rounding)
 
     def _unit(self, points: Any) -> Tensor:
         """Points may leave out the columns of the axes that were integrated out."""
@@ -167,7 +179,7 @@ class Function:
             columns = x[:, group[0], None] if len(group) == 1 else x[:, list(group)]
             return self.features[site].values(columns)
 
-        return evaluate(self.train, unit, basis)
+        return evaluate(self.train, unit.to(self.dtype), basis)
 
     def slices(self, space: np.ndarray, others: np.ndarray) -> np.ndarray:
         """Values ``(N, M)`` at all pairs of N points of space and M of the other axes, both in
@@ -194,7 +206,7 @@ class Function:
 
         def functional(weights: Tensor) -> Functional:
             def apply(f: Function) -> float:
-                return float(weights @ f.to(unit.device)._at(unit.detach()))
+                return float((weights * f.to(unit.device)._at(unit.detach())).sum())
 
             return Functional(apply, at_points(unit, weights), int(weights.count_nonzero()))
 
@@ -222,7 +234,7 @@ class Function:
             representer = None if any(self.box.laws) else at_points(unit, weights / lengths, True)
             return Functional(apply, representer, int(weights.count_nonzero()))
 
-        gradient = tracked(torch.cat(parts) / lengths, self.links, functional)
+        gradient = tracked((torch.cat(parts) / lengths).to(self.dtype), self.links, functional)
         if np.shape(points)[1] == self.box.dim:
             return gradient
         return gradient[:, self.axes]

@@ -53,9 +53,7 @@ class MeshFunction(Function):
         whole = whole.projected([Partition(degrees=(space.size - 1,)), *whole.partitions[1:]])
         features = [space, *map(legendre_on, whole.partitions[1:])]
         groups = (tuple(box.space), *((axis,) for axis in others))
-        result = MeshFunction(box, features, whole.train, groups, function.error)
-        result._integrated = frozenset(integrated)
-        return result
+        return MeshFunction(box, features, whole.train, groups, function.error, integrated)
 
     @property
     def space(self) -> OnMesh:

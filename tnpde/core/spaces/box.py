@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import sympy as sp
@@ -72,9 +72,9 @@ class Box:
         self.log_measures = np.where(random, 0.0, np.log(self.lengths))
         self.log_volume = float(self.log_measures.sum())
 
-    @staticmethod
-    def of(axes: Sequence[Axis]) -> Box:
-        box = Box.__new__(Box)
+    @classmethod
+    def of(cls, axes: Sequence[Axis]) -> Self:
+        box = cls.__new__(cls)
         box._set(axes)
         return box
 

@@ -30,13 +30,13 @@ class Parameters(Box):
             raise TypeError(
                 f"Parameters takes a list of frozen SciPy distributions, not {distributions!r}."
             )
-        self.distributions = tuple(islice(distributions, MAX_DIMENSION + 1))
-        if not 1 <= len(self.distributions) <= MAX_DIMENSION:
-            count = "more" if self.distributions else "none"
+        given = tuple(islice(distributions, MAX_DIMENSION + 1))
+        if not 1 <= len(given) <= MAX_DIMENSION:
+            count = "more" if given else "none"
             raise ValueError(f"Parameters takes 1 to {MAX_DIMENSION:,} laws, but got {count}.")
         known: dict[int, tuple[tuple[float, float], Law | None]] = {}
         axes = []
-        for k, own in enumerate(self.distributions):
+        for k, own in enumerate(given):
             known[id(own)] = known.get(id(own)) or _span_and_law(own, k)
             axes.append(Axis(sp.Symbol(f"y{k}", real=True), *known[id(own)], random=True))
         self._set(axes)

@@ -23,7 +23,9 @@ def evaluate(train: Train, points: Tensor, features: Callable[[int, Tensor], Ten
         state = chunk.new_ones(len(chunk), train.terms, 1)
         logs = train.log_weights.to(chunk.dtype).expand(len(chunk), -1)
         for site, core in enumerate(train.cores):
-            matrices = torch.tensordot(features(site, chunk), core, ([1], [2]))  # (N, K, r, s)
+            matrices = torch.tensordot(
+                features(site, chunk), core.to(chunk.dtype), ([1], [2])
+            )  # (N, K, r, s)
             if core.shape[1] == 1:
                 state = state * matrices[:, :, 0]
             else:

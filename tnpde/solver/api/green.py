@@ -44,10 +44,10 @@ class Green:
         seed: int,
         progress: bool | None,
     ) -> None:
-        self.pde, self.tol, self.method, self._bindings = pde, tol, method, bindings
+        self.pde, self.tol, self.method, self.bindings = pde, tol, method, bindings
         self._progress, arguments = progress, (pde.bound(bindings.numbers), tol, device, seed)
         self._solve = method.prepare(*arguments)
-        self._prepared = (
+        self.prepared = (
             self._solve if isinstance(self._solve, Prepared) else Galerkin().prepare(*arguments)
         )
 
@@ -70,7 +70,7 @@ class Green:
         return results
 
     def solve(self, source: Field, guess: Field | None = None) -> Function:
-        bindings, prepared, system = self._bindings, self._prepared, None
+        bindings, prepared, system = self.bindings, self.prepared, None
         bound, start = (
             own and own.bound(self.pde.box, bindings.numbers) for own in (source, guess)
         )
@@ -97,6 +97,13 @@ class Green:
 
         return u.depending(Differences(bindings, compute, self.tol).of(lambda side: side))
 
+    def loosened(self, tol: float) -> "Green":
+        """That of the same PDE, to another tolerance."""
+        own = self.prepared
+        return Green(
+            self.pde, tol, self.method, self.bindings, own.device, own.seed, self._progress
+        )
+
     def kernel(self, x: Any, y: Any) -> Tensor:
         """Values ``(n,)`` of ``G(x, y)`` at pairs of points ``(n, d)``, each to relative ``tol``.
 
@@ -106,11 +113,11 @@ class Green:
         check_plain(self.pde, "kernel")
         like = torch.from_numpy(np.zeros(1))
         first, second = paired(*(self.pde.box.to_unit(p, like).detach() for p in (x, y)))
-        return kernel(self._prepared.solver().hierarchy, first.numpy(), second.numpy(), self.tol)
+        return kernel(self.prepared.solver().hierarchy, first.numpy(), second.numpy(), self.tol)
 
     def _system(self) -> System:
         check_plain(self.pde, "An operator train")
-        solver = self._prepared.solver()
+        solver = self.prepared.solver()
         return solver.hierarchy.levels(solver.meshes).fine
 
     @property
@@ -163,11 +170,11 @@ class LearnedGreen(Green):
             prepared.method,
             model,
         )
-        self._prepared, self._solve = prepared, self._checked
-        self._bindings, self._progress = bindings, progress
+        self.prepared, self._solve = prepared, self._checked
+        self.bindings, self._progress = bindings, progress
 
     def _checked(self, source: Field, report: Report) -> Function:
-        solver, deadline = self._prepared.solver(), self._prepared.deadline()
+        solver, deadline = self.prepared.solver(), self.prepared.deadline()
         result = self.model.function(source)
         # A rough certificate is the quicker, and decides all but close cases.
         for tol in (5 * self.tol, self.tol / 2):

@@ -108,7 +108,7 @@ class Prepared:
             check_plain(pde, "Features other than the default")
             if reason := unsuitable(pde, self.groups):
                 raise ValueError(reason)
-        self._solver: Solver | None = None
+        self.existing: Solver | None = None
 
     def deadline(self, long: bool = False) -> Deadline:
         default = LONG_LIMIT if long or self.pde.box.random else SHORT_LIMIT
@@ -116,13 +116,13 @@ class Prepared:
 
     def solver(self, deadline: Deadline | None = None) -> Solver:
         """The solver in the default features, which also certifies all others."""
-        if self._solver is None:
+        if self.existing is None:
             tol = self.tol if self.method.features is None else self.tol / 10
             limit = deadline or self.deadline()
-            self._solver = Solver(
+            self.existing = Solver(
                 self.pde, tol, self.method.max_rank, self.device, self.seed, limit
             )
-        return self._solver
+        return self.existing
 
     def _blurred(self, source: Field, deadline: Deadline, blur: float, tol: float) -> Function:
         settings = self.method.max_rank, self.device, self.seed, deadline

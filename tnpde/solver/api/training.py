@@ -25,8 +25,8 @@ from tnpde.solver.api.sampling import NaturalGradient
 from tnpde.solver.extended.gradients import Bindings
 from tnpde.solver.galerkin.refit import certificate
 from tnpde.solver.learning.descent import Factory, GaussNewton, GaussNewtonSteps, TorchSteps
-from tnpde.solver.learning.heads import Alternating, HeadSteps, why_not
-from tnpde.solver.learning.loop import Callback, History, Stepper, run
+from tnpde.solver.learning.heads import Alternating, HeadSteps, least_tol, why_not
+from tnpde.solver.learning.loop import Callback, History, Keeper, Stepper, run
 from tnpde.solver.learning.losses import Energy, Loss, Objective, Residual
 from tnpde.solver.learning.natural.operators import NaturalSteps
 from tnpde.solver.problems.pde import PDE
@@ -51,6 +51,8 @@ class Training:
         How many validations in a row may fail to improve.
     callbacks : list of callables
         Each is given the history after every step, and stops training by returning true.
+    checkpoint : Checkpoint, optional
+        Where to keep the state, and to resume from. Alternating solves, being few, take none.
     """
 
     optimizer: Alternating | GaussNewton | NaturalGradient | Factory | None = None
@@ -58,6 +60,7 @@ class Training:
     steps: int | None = None
     patience: int | None = None
     callbacks: Sequence[Callback] = field(default_factory=tuple)
+    checkpoint: Keeper | None = None
 
     def __post_init__(self) -> None:
         named = isinstance(self.optimizer, Alternating | GaussNewton | NaturalGradient | None)
@@ -70,6 +73,8 @@ class Training:
                 f"optimizer must be Alternating(), GaussNewton(), NaturalGradient() or a callable "
                 f"from parameters to a torch optimiser, not {self.optimizer!r:.60}."
             )
+        if not isinstance(self.checkpoint, Keeper | None):
+            raise TypeError(f"checkpoint must be tn.Checkpoint(path), not {self.checkpoint!r:.60}.")
         if not isinstance(self.loss, Residual | Energy | None):
             raise TypeError(f"loss must be Residual() or Energy(), not {self.loss!r:.60}.")
         for name, value in (("steps", self.steps), ("patience", self.patience)):
@@ -107,7 +112,9 @@ def train(
         raise ValueError("There are no sources and no data to train on.")
     if device is not None:
         model.to(check_device(device))
-    optimizer = method.optimizer or _default(model, pde, len(fields) + len(data), data, method.loss)
+    optimizer = method.optimizer or _default(
+        model, pde, len(fields) + len(data), data, method.loss, bool(method.checkpoint)
+    )
     if isinstance(optimizer, Alternating) and (reason := why_not(model, pde, data)):
         raise ValueError(reason)
     model.impose(pde.boundary.zero_faces)
@@ -117,10 +124,16 @@ def train(
         patience=method.patience,
         callbacks=method.callbacks,
         progress=progress,
+        keeper=method.checkpoint,
     )
 
     if isinstance(optimizer, Alternating):
         assert isinstance(model, DecGreenNetTT)
+        if method.checkpoint is not None:
+            raise ValueError("Alternating solves take no checkpoint. Choose another optimizer.")
+        if optimizer.aim(model) < least_tol(model):
+            cause = f"{model.like.dtype} allows no tol below {least_tol(model):g}. Use float64"
+            raise AccuracyError.missed(math.inf, optimizer.aim(model), cause)
         prepared = Galerkin().prepare(pde, optimizer.aim(model) / 10, model.like.device, seed)
         heads = HeadSteps(model, prepared.solver(), fields, optimizer, prepared.deadline(long=True))
         history = loop(heads)
@@ -144,8 +157,8 @@ def train(
     return history
 
 
-def _default(model: Model, pde: PDE, sources: int, data: Any, loss: Loss | None) -> Any:
-    if loss is None and why_not(model, pde, data) is None:
+def _default(model: Model, pde: PDE, sources: int, data: Any, loss: Loss | None, kept: bool) -> Any:
+    if loss is None and not kept and why_not(model, pde, data) is None:
         return Alternating()
     small = sum(p.numel() for p in model.parameters()) * math.sqrt(sources) <= _SECOND_ORDER
     return GaussNewton() if small and not isinstance(loss, Energy) else torch.optim.Adam

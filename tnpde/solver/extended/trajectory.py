@@ -48,23 +48,23 @@ class Trajectory:
         settings: Callable[[], Settings],
     ) -> None:
         self.pde, self.initial, self.source, self.t_end, self.tol = pde, initial, source, t_end, tol
-        self._settings, self._aim = settings, max(0.7 * tol, MIN_TOLERANCE)
+        self.settings, self.aim = settings, max(0.7 * tol, MIN_TOLERANCE)
         self.legs: list[Leg] = []
-        self._extra: list[Leg] = []  # steps to times that the legs do not serve
-        self._kernel: Solver | None = None
-        self._rough: Successive[Trajectory] | None = None
-        self._last: tuple[float, Function] | None = None
+        self.extra: list[Leg] = []  # steps to times that the legs do not serve
+        self.kernel: Solver | None = None
+        self.rough: Successive[Trajectory] | None = None
+        self.last: tuple[float, Function] | None = None
         self.track: Callable[[Function, float], Function] = lambda function, time: function
 
     def _start(self, settings: Settings) -> State:
-        value = self.initial.separated(settings.request(self._aim / 1e3))
+        value = self.initial.separated(settings.request(self.aim / 1e3))
         if (
             isinstance(self.initial, BlackBox)
             and value.is_zero
             and self.source.is_zero
             and not self.pde.boundary.has_data
         ):
-            separated_source(self.initial, settings.request(self._aim / 1e3))  # raises
+            separated_source(self.initial, settings.request(self.aim / 1e3))  # raises
         if value.error > self.tol / 3:
             cause = (
                 "the initial value is noisy, or has a jump or kink that does not follow the axes"
@@ -77,33 +77,33 @@ class Trajectory:
         try:
             return self._followed()
         except RoughData as failure:
-            self._rough = Successive(self._blurred, self.tol, failure)
+            self.rough = Successive(self.blurred, self.tol, failure)
         self.value(self.t_end)
         return self
 
-    def _blurred(self, blur: float, tol: float) -> Trajectory:
+    def blurred(self, blur: float, tol: float) -> Trajectory:
         data = (
             with_blurred_data(self.pde, blur),
             blurred(self.initial, blur),
             blurred(self.source, blur),
         )
         result = Trajectory(*data, self.t_end, tol, lambda: self._call)
-        result.legs = self._rough.results[-1].legs if self._rough and self._rough.results else []
+        result.legs = self.rough.results[-1].legs if self.rough and self.rough.results else []
         return result._followed()
 
     def _followed(self) -> Trajectory:
-        settings, pde, fields = self._settings(), self.pde, [self.source, *self.pde.fields]
+        settings, pde, fields = self.settings(), self.pde, [self.source, *self.pde.fields]
         if not pde.nonlinearity and not any(
             TIME in f.stray or isinstance(f, BlackBox) for f in fields
         ):
             solver = settings.solver(pde.bound({}).altered(steady=False), self.tol)
-            self._kernel = solver if flows(solver, self.source) else None
+            self.kernel = solver if flows(solver, self.source) else None
         if self._flowed(self.t_end, settings, lenient=True) is None:
             self._march(settings)
         return self
 
     def _flowed(self, time: float, settings: Settings, lenient: bool = False) -> Function | None:
-        if self._kernel is None:
+        if self.kernel is None:
             return None
         start = self._start(settings).value
         floor = (
@@ -112,7 +112,7 @@ class Trajectory:
             else -math.inf
         )
         flow = Flow(
-            self._kernel,
+            self.kernel,
             self.source,
             start,
             time,
@@ -124,7 +124,7 @@ class Trajectory:
         try:
             return flow.run()
         except TooLarge:
-            self._kernel = None
+            self.kernel = None
             return None
         except AccuracyError as error:
             decayed = flow.log_scale < start.log_norm + math.log(1e-13 / self.tol)
@@ -139,14 +139,12 @@ class Trajectory:
             self.legs,
         )
         try:
-            if self.pde.nonlinearity and not plan and self._aim < ROUGH:
+            if self.pde.nonlinearity and not plan and self.aim < ROUGH:
                 plan = march.legs(start, self.t_end, ROUGH)
-            self.legs, self._extra = march.legs(start, self.t_end, self._aim, plan), []
+            self.legs, self.extra = march.legs(start, self.t_end, self.aim, plan), []
         except AccuracyError as error:
             reached = error.best[-1].end if error.best else 0.0
-            best = Trajectory(
-                self.pde, self.initial, self.source, reached, self.tol, self._settings
-            )
+            best = Trajectory(self.pde, self.initial, self.source, reached, self.tol, self.settings)
             best.legs = error.best or []
             raise error.missed(math.inf, self.tol, error.cause, best) from None
 
@@ -161,28 +159,28 @@ class Trajectory:
         return self.track(self.value(time := min(float(time), self.t_end)), time)
 
     def value(self, time: float) -> Function:
-        if self._last is None or self._last[0] != time:
-            settings = self._call = self._settings()
-            if self._rough is not None:
-                result = self._rough.value(lambda own: own.value(time))
+        if self.last is None or self.last[0] != time:
+            settings = self._call = self.settings()
+            if self.rough is not None:
+                result = self.rough.value(lambda own: own.value(time))
             elif time == 0:
                 result = Function.of(self.pde.box, self._start(settings).value).to(settings.device)
             else:
                 result = self._flowed(time, settings) or self._stepped(time, settings)
-            self._last = time, result
-        return self._last[1]
+            self.last = time, result
+        return self.last[1]
 
     def _stepped(self, time: float, settings: Settings) -> Function:
         if not self.legs:
             self._march(settings)
         best, aim, tol = (
             Function.of(self.pde.box, replace(ZERO, error=math.inf)),
-            self._aim,
+            self.aim,
             self.tol,
         )
         for _ in range(6):
             covering = [
-                leg for leg in (*self.legs, *self._extra) if leg.start.time < time <= leg.end
+                leg for leg in (*self.legs, *self.extra) if leg.start.time < time <= leg.end
             ]
             found = [(*leg.at(time), leg) for leg in covering]
             value, own, inherited, leg = min(found, key=lambda entry: np.logaddexp(*entry[1:3]))
@@ -193,15 +191,15 @@ class Trajectory:
                 return best
             try:
                 if inherited > tol / 2:
-                    if (aim := self._aim * tol / inherited / 5) < MIN_TOLERANCE:
+                    if (aim := self.aim * tol / inherited / 5) < MIN_TOLERANCE:
                         break
-                    self._aim = aim
+                    self.aim = aim
                     self._march(settings)
                     continue
                 aim = aim * (tol / own / 4 if leg.end == time else 0.5)
                 if aim < MIN_TOLERANCE:
                     break
-                self._extra = self._extra[-16:] + March(self.pde, self.source, settings).legs(
+                self.extra = self.extra[-16:] + March(self.pde, self.source, settings).legs(
                     leg.start, time, aim
                 )
             except AccuracyError as error:
@@ -211,7 +209,7 @@ class Trajectory:
     def __repr__(self) -> str:
         how = (
             "by the heat kernel"
-            if self._kernel
+            if self.kernel
             else f"in {len(self.legs)} step{'s' * (len(self.legs) != 1)}"
         )
         return f"Trajectory({self.pde}, t up to {self.t_end:g}, {how}, tol={self.tol:g})"

@@ -13,7 +13,7 @@ from tnpde.core.functions.separated import Separated, add
 from tnpde.core.limits import MAX_FEATURES, MIN_TOLERANCE, AccuracyError, Deadline, RoughData
 from tnpde.core.tensors.plans import shared
 from tnpde.solver.galerkin.hierarchy import Hierarchy
-from tnpde.solver.galerkin.levels import Comparison, Levels
+from tnpde.solver.galerkin.levels import Comparison, Levels, Tuning
 from tnpde.solver.galerkin.meshes import Mesh
 from tnpde.solver.galerkin.sensitivity import Sensitivity, data_size, no_solution, sensitivity
 from tnpde.solver.problems.pde import PDE
@@ -80,6 +80,12 @@ class Solver:
         self.form = WeakForm(self.pde, Request(data_tol, deadline=deadline, seed=self.seed))
         self.hierarchy = Hierarchy(self.form, self.device)
         self.meshes = self._given or self.hierarchy.start(max(tol, self.form.worst[0]))
+
+    def resume(self, meshes: Sequence[Mesh], tuning: Tuning, data_tol: float) -> None:
+        """Take over what another solver of this PDE has learned from its sources."""
+        if data_tol != self.data_tol:
+            self.prepare(1e-3, data_tol, Deadline())
+        self.meshes, self.hierarchy.tuning = list(meshes), tuning
 
     def seeing(self, meshes: Sequence[Mesh], data: Separated, tol: float) -> list[Mesh]:
         if self._given:

@@ -35,7 +35,7 @@ class Hierarchy:
         self.form, self.device = form, device
         self.layout = Layout(form, form.box.groups())
         self.constraints = [form.boundary.constraints([axis]) for axis in range(form.box.dim)]
-        self._tuning = Tuning()
+        self.tuning = Tuning()
         self._bases = lru_cache(maxsize=16)(self._basis)
         self._levels: tuple[tuple[Mesh, ...], Levels] | None = None
 
@@ -157,7 +157,7 @@ class Hierarchy:
             richer = shared(lambda mesh: mesh.enriched(), meshes)
             self._levels = (
                 tuple(meshes),
-                Levels(self.system(meshes), self.system(richer), self._tuning),
+                Levels(self.system(meshes), self.system(richer), self.tuning),
             )
         return self._levels[1]
 

@@ -14,6 +14,7 @@ from tnpde.core.spaces.box import Face
 from tnpde.core.spaces.features import Derivative
 from tnpde.core.spaces.grids import Grid
 from tnpde.core.tensors.plans import shared
+from tnpde.solver.learning.team import Team
 from tnpde.solver.problems.conditions import FaceField
 from tnpde.solver.problems.weak_form import Factor, WeakForm, WeakTerm, weighed
 
@@ -28,7 +29,14 @@ class Rows(NamedTuple):
     derivatives: tuple[Derivative, ...]
     sources: slice
 
+    def part(self, team: Team) -> "Rows":
+        """This process's."""
+        own = team.part(len(self.points))
+        return Rows(self.points[own], self.coefficients[own], self.targets[own], *self[3:])
+
     def residuals(self, model: Model, codes: Tensor) -> Tensor:
+        if not len(self.points):
+            return self.targets + 0 * codes.sum()
         jet = model.respond(self.points.flatten(0, 1), codes[self.sources], self.derivatives)
         jet = jet.unflatten(1, self.points.shape[:2])
         return (jet * self.coefficients.permute(2, 0, 1)[..., None]).sum((0, 2)) - self.targets

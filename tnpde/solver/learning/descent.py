@@ -1,5 +1,6 @@
 """Steps on all of a model's parameters: by any torch optimiser, or by Gauss-Newton."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -32,11 +33,11 @@ class _Descent:
     def __init__(self, objective: Objective, rows_only: bool) -> None:
         self.objective, self.model = objective, objective.model
         self.parameters = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
+        self.team = objective.team
         self._held_out = objective.draw(rows_only, held_out=True)
 
     def validate(self) -> float:
-        with torch.no_grad():
-            return float(self.objective(self._held_out))
+        return self.objective.value(self._held_out)
 
     def snapshot(self) -> Tensor:
         return parameters_to_vector(self.parameters.values()).detach()
@@ -46,6 +47,20 @@ class _Descent:
         with torch.no_grad():
             for parameter, values in zip(own, state.split([p.numel() for p in own]), strict=True):
                 parameter.copy_(values.view_as(parameter))
+
+    def state(self) -> dict[str, Any]:
+        rng = self.objective.sampler.rng.bit_generator.state
+        return {"stepper": self.name, "parameters": self.snapshot(), "rng": rng}
+
+    def resume(self, state: dict[str, Any]) -> None:
+        if state["stepper"] != self.name:
+            raise ValueError(state["stepper"])
+        self.restore(state["parameters"])
+        self.objective.sampler.rng.bit_generator.state = state["rng"]
+
+    @property
+    def name(self) -> str:
+        return type(getattr(self, "optimizer", self)).__name__
 
 
 class TorchSteps(_Descent):
@@ -69,9 +84,26 @@ class TorchSteps(_Descent):
             with torch.enable_grad():
                 loss = self.objective(batch)
                 loss.backward()
-            return loss.detach()
+            if self.team.size > 1:
+                own = list(self.parameters.values())
+                grads = [
+                    torch.zeros_like(p) if p.grad is None else p.grad.contiguous() for p in own
+                ]
+                totals = self.team.total(parameters_to_vector(grads)).split(
+                    [p.numel() for p in own]
+                )
+                for parameter, total in zip(own, totals, strict=True):
+                    parameter.grad = torch.empty_like(parameter).copy_(total.view_as(parameter))
+            return self.team.total(loss.detach())
 
         return float(self.optimizer.step(closure))  # type: ignore[arg-type]
+
+    def state(self) -> dict[str, Any]:
+        return super().state() | {"optimizer": self.optimizer.state_dict()}
+
+    def resume(self, state: dict[str, Any]) -> None:
+        super().resume(state)
+        self.optimizer.load_state_dict(state["optimizer"])
 
 
 class _Row(nn.Module):
@@ -104,41 +136,46 @@ class Linearisation(_Descent):
                 f"Use fewer points, smaller networks or a torch optimiser."
             )
 
+    def _joined(self, own: Tensor, rows: Rows) -> Tensor:
+        return self.team.joined(own, len(rows.points), rows.targets.shape[1])
+
     def residuals(self, batch: Batch) -> Tensor:
         with torch.no_grad():
-            codes = self.model.encode(self.objective.prepared)
-            return torch.cat([rows.residuals(self.model, codes).flatten() for rows in batch.rows])
+            codes = self.objective.codes()
+            parts = (
+                rows.part(self.team).residuals(self.model, codes).flatten() for rows in batch.rows
+            )
+            return torch.cat(list(map(self._joined, parts, batch.rows)))
 
     @torch.enable_grad()
     def gradient(self, batch: Batch) -> Tensor:
         own = list(self.parameters.values())
-        return parameters_to_vector(
-            [
-                g.contiguous()
-                for g in torch.autograd.grad(self.objective(batch), own, materialize_grads=True)
-            ]
-        )
+        grads = torch.autograd.grad(self.objective(batch), own, materialize_grads=True)
+        return self.team.total(parameters_to_vector([grad.contiguous() for grad in grads]))
 
     @torch.enable_grad()
     def linearised(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The residuals and their Jacobian. The sources enter only through their few codes, so
         the branch is differentiated once and not for each row."""
-        codes = self.model.encode(self.objective.prepared)
+        own_codes, count = self.objective.own_codes(), self.objective.count
         through_codes: dict[str, Tensor] = {}
-        if codes.requires_grad:
+        if own_codes.requires_grad:
             differentiate = partial(torch.autograd.grad, retain_graph=True, allow_unused=True)
-            grads = [
-                differentiate(entry, list(self.parameters.values())) for entry in codes.flatten()
-            ]
+            parameters, size = list(self.parameters.values()), math.prod(own_codes.shape[1:])
+            entries = [own_codes.sum(), *own_codes.flatten()]  # the first shows what is used
+            grads = [differentiate(entry, parameters) for entry in entries]
             for name, own in zip(self.parameters, zip(*grads, strict=True), strict=True):
                 if own[0] is not None:
-                    through_codes[name] = torch.stack(own).flatten(1)
+                    through_codes[name] = self.team.joined(
+                        torch.stack(own)[1:].flatten(1), count, size
+                    )
+        codes = self.team.joined(own_codes.detach(), count)
         direct = {
             f"model.{n}": p.detach() for n, p in self.parameters.items() if n not in through_codes
         }
-
         residuals, blocks = [], []
-        for rows in batch.rows:
+        for whole in batch.rows:
+            rows = whole.part(self.team) if len(whole.points) >= self.team.size else whole
             module = _Row(self.model, rows)
 
             def one(
@@ -155,8 +192,10 @@ class Linearisation(_Descent):
                 else by_weights[f"model.{name}"].reshape(values.numel(), -1)
                 for name in self.parameters
             ]  # fmt: skip
-            residuals.append(values.flatten())
-            blocks.append(torch.cat(parts, 1))
+            both = torch.cat([values.reshape(-1, 1), *parts], 1)
+            both = both if rows is whole else self._joined(both, whole)
+            residuals.append(both[:, 0])
+            blocks.append(both[:, 1:])
         return torch.cat(residuals), torch.cat(blocks)
 
 
@@ -166,6 +205,13 @@ class GaussNewtonSteps(Linearisation):
     def __init__(self, objective: Objective, options: GaussNewton) -> None:
         super().__init__(objective)
         self.damping, self._scale = options.damping, 0.0
+
+    def state(self) -> dict[str, Any]:
+        return super().state() | {"damping": self.damping, "scale": self._scale}
+
+    def resume(self, state: dict[str, Any]) -> None:
+        super().resume(state)
+        self.damping, self._scale = state["damping"], state["scale"]
 
     def step(self) -> float:
         batch = self.objective.draw(rows_only=True)
@@ -183,8 +229,7 @@ class GaussNewtonSteps(Linearisation):
             if not failed:
                 solution = torch.cholesky_solve(right, factor)[:, 0]
                 self.restore(start - (jacobian.T @ solution if wide else solution))
-                with torch.no_grad():
-                    trial = float(self.objective(batch))
+                trial = self.objective.value(batch)
                 if trial < loss:
                     self.damping /= 3
                     return trial

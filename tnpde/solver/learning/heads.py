@@ -35,7 +35,8 @@ class Alternating:
     For a symmetric operator they minimise the Dirichlet energy exactly. Each step trains the
     hidden layers unless ``hidden`` is off, solves for the heads, and then sets the branch and
     its grid to those that are best for that trunk. The loss is the largest relative L2 error
-    over the sources. Training aims for ``tol``: by default 1e-6, and 1e-4 with groups of axes.
+    over the sources. Training aims for ``tol``: by default 1e-6, 1e-4 with groups of axes, and
+    1e-3 in float32.
     """
 
     tol: float | None = None
@@ -46,7 +47,12 @@ class Alternating:
             check_tol(self.tol)
 
     def aim(self, model: DecGreenNetTT) -> float:
-        return self.tol or (1e-6 if len(model.trunk.groups) == model.box.dim else 1e-4)
+        single = len(model.trunk.groups) == model.box.dim
+        return self.tol or max(1e-6 if single else 1e-4, 10 * least_tol(model))
+
+
+def least_tol(model: DecGreenNetTT) -> float:
+    return 1e-4 if model.like.dtype == torch.float32 else 0.0
 
 
 def why_not(model: Any, pde: PDE, data: Any) -> str | None:

@@ -8,9 +8,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, Protocol, cast, runtime_checkable
 
 from tqdm.auto import tqdm
+
+from tnpde.solver.learning.team import Team
 
 
 class Stepper(Protocol):
@@ -30,6 +32,13 @@ class Stepper(Protocol):
     def snapshot(self) -> Any: ...
 
     def restore(self, state: Any) -> None: ...
+
+
+class Resumable(Stepper, Protocol):
+    def state(self) -> dict[str, Any]:
+        """All that the next steps depend on, as tensors and plain values."""
+
+    def resume(self, state: dict[str, Any]) -> None: ...
 
 
 @dataclass
@@ -82,6 +91,28 @@ class History:
         )
 
 
+@dataclass
+class Progress:
+    """Training between two steps: the stepper's state, and the snapshot at its best validation."""
+
+    history: History
+    state: dict[str, Any]
+    best: Any
+    waited: int
+
+
+@runtime_checkable
+class Keeper(Protocol):
+    """A place for training's progress."""
+
+    @property
+    def due(self) -> bool: ...
+
+    def read(self) -> Progress | None: ...
+
+    def write(self, progress: Progress) -> None: ...
+
+
 Callback = Callable[[History], Any]
 
 
@@ -103,17 +134,45 @@ def reporting(progress: bool | None, name: str) -> Iterator[Callable[[float], No
         yield report
 
 
+def _resumed(stepper: Resumable, kept: Progress) -> tuple[History, Any, int]:
+    history, before = kept.history, stepper.snapshot()
+    try:
+        stepper.restore(kept.best)
+        same = math.isclose(
+            stepper.validate(), history.validation[history.best_step], rel_tol=1e-4, abs_tol=1e-20
+        )
+        stepper.resume(kept.state)
+    except (KeyError, RuntimeError, ValueError):
+        same = False
+    if not same:
+        stepper.restore(before)
+        raise ValueError(
+            "The checkpoint is of another model, problem, optimiser or seed. Use another file."
+        )
+    history.stopped = "steps" if history.stopped == "callback" else history.stopped
+    return history, kept.best, kept.waited
+
+
 def run(
     stepper: Stepper,
     steps: int | None = None,
     patience: int | None = None,
     callbacks: Sequence[Callback] = (),
     progress: bool | None = None,
+    keeper: Keeper | None = None,
 ) -> History:
     """Step until done. However it ends, the model is left at its best validation."""
     steps, patience = stepper.steps if steps is None else steps, patience or stepper.patience
-    history, start = History(), time.perf_counter()
-    history.validation[0], best, waited = stepper.validate(), stepper.snapshot(), 0
+    if (kept := keeper and keeper.read()) is not None:
+        history, best, waited = _resumed(cast(Resumable, stepper), kept)
+        steps = len(history) if history.stopped != "steps" else steps
+    else:
+        history, best, waited = History(validation={0: stepper.validate()}), stepper.snapshot(), 0
+    start = time.perf_counter() - (history.seconds[-1] if history.seconds else 0.0)
+
+    def keep() -> None:
+        if keeper is not None and Team().rank == 0:
+            keeper.write(Progress(history, cast(Resumable, stepper).state(), best, waited))
 
     def validate() -> None:
         nonlocal best, waited
@@ -123,8 +182,8 @@ def run(
             best, history.best_step, waited = stepper.snapshot(), len(history), 0
 
     try:
-        with progress_bar(progress, steps, "train") as bar:
-            for step in range(1, steps + 1):
+        with progress_bar(progress, steps - len(history), "train") as bar:
+            for step in range(len(history) + 1, steps + 1):
                 loss = stepper.step()
                 history.record(loss, time.perf_counter() - start, getattr(stepper, "notes", {}))
                 if step % stepper.every == 0 or stepper.finished:
@@ -140,6 +199,9 @@ def run(
                 if stopped := [reason for reason, holds in reasons.items() if holds]:
                     history.stopped = stopped[0]
                     break
+                if keeper is not None and keeper.due:
+                    keep()
+            keep()
     except KeyboardInterrupt:
         history.stopped = "interrupted"
     finally:

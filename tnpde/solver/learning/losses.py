@@ -23,6 +23,7 @@ from tnpde.solver.learning.collocation import (
     term_values,
 )
 from tnpde.solver.learning.integrals import Integrals
+from tnpde.solver.learning.team import Team
 from tnpde.solver.problems.weak_form import WeakForm
 
 
@@ -88,7 +89,11 @@ class Objective:
             )
         self.sampler = Sampler(form, sources, model, np.random.default_rng(seed))
         measured = [_measured(pair, k, model) for k, pair in enumerate(data or ())]
-        self.prepared = [model.prepare(f) for f in (*sources, *(field for field, _, _ in measured))]
+        self.team, fields = Team(), [*sources, *(field for field, _, _ in measured)]
+        self.team.agree(model.parameters())
+        # A process with no source of its own still needs the shape of a code.
+        self.count, mine = len(fields), fields[self.team.part(len(fields))]
+        self._prepared, self._mine = list(map(model.prepare, mine or fields[:1])), len(mine)
         self._data: tuple[list[Rows], list[Rows]] = ([], [])
         for k, (_, points, values) in enumerate(measured, len(sources)):
             order = torch.from_numpy(self.sampler.rng.permutation(len(points))).to(points.device)
@@ -109,7 +114,8 @@ class Objective:
         self._integrals: Integrals | None = None
         train = isinstance(model, DecGreenNetTT) and max(map(len, model.trunk.groups)) <= 2
         if sources and train and not model.dense_trunk and loss.points is None:
-            separated = [separated_source(f, Request(1e-10)).scaled(form.pde.sign) for f in sources]
+            mine = list(sources[self.team.part(len(sources))] or sources[:1])
+            separated = [separated_source(f, Request(1e-10)).scaled(form.pde.sign) for f in mine]
             self._integrals = Integrals(model, self._terms, separated)  # type: ignore[arg-type]
 
     def draw(self, rows_only: bool = False, held_out: bool = False) -> Batch:
@@ -123,12 +129,16 @@ class Objective:
         if isinstance(self.loss, Energy):
             if rows_only:
                 raise ValueError("Gauss-Newton needs a sum of squares. Use the Residual loss.")
-            volume = self._integrals.energy if self._integrals else self._sampled_energy(count)
+            volume = (
+                self._shared(self._integrals.energy)
+                if self._integrals
+                else self._sampled_energy(count)
+            )
             faces = self._face_energy(count // 2)
-            return Batch(rows, lambda codes: volume(codes) + faces(codes))
+            return Batch(rows, lambda codes: volume(codes) + faces(codes) / self.team.size)
         rows += sampler.fluxes(count // 2, self.loss.penalty)
         if self._integrals and not rows_only:
-            return Batch(rows, self._integrals.residual)
+            return Batch(rows, self._shared(self._integrals.residual))
         return Batch([*rows, sampler.interior(self._terms, count)])
 
     def norm_rows(self) -> Batch:
@@ -149,14 +159,31 @@ class Objective:
         ]
         return Batch(rows)
 
+    def _shared(self, mean: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+        """A mean over this process's sources, as its part of the mean over all."""
+        own, count = self.team.part(len(self.sources)), len(self.sources)
+        share = (own.stop - own.start) / count
+        return lambda codes: share * mean(codes[own] if share else codes[:1])
+
+    def own_codes(self) -> Tensor:
+        return self.model.encode(self._prepared)[: self._mine]
+
+    def codes(self) -> Tensor:
+        return self.team.joined(self.own_codes(), self.count)
+
+    def value(self, batch: Batch) -> float:
+        with torch.no_grad():
+            return float(self.team.total(self(batch)))
+
     def __call__(self, batch: Batch) -> Tensor:
-        codes = self.model.encode(self.prepared)
-        parts = [rows.residuals(self.model, codes).square().sum() for rows in batch.rows]
+        """This process's part of the loss."""
+        codes, own = self.codes(), (rows.part(self.team) for rows in batch.rows)
+        parts = [rows.residuals(self.model, codes).square().sum() for rows in own]
         parts += [batch.rest(codes[: len(self.sources)])] if batch.rest else []
         return torch.stack(parts).sum()
 
     def _sampled_energy(self, count: int) -> Callable[[Tensor], Tensor]:
-        points, like = self.sampler.inside(count), self.model.like
+        points, like = self.sampler.inside(count)[self.team.part(count)], self.model.like
         weights = torch.stack(term_values(self._terms, points)).to(like)[:, :, None]
         loads, unit = self.sampler.source_values(points).to(like), points.to(like)
         derivatives = [(), *((axis,) for axis in range(self.form.box.dim))]
@@ -165,7 +192,9 @@ class Objective:
 
         def energy(codes: Tensor) -> Tensor:
             jet = self.model.respond(unit, codes, derivatives)
-            return ((weights * jet[trials] * jet[tests]).sum(0) / 2 - loads * jet[0]).mean()
+            return ((weights * jet[trials] * jet[tests]).sum(0) / 2 - loads * jet[0]).mean(
+                1
+            ).sum() / count
 
         return energy
 

@@ -109,11 +109,11 @@ class PDE:
         parameters: Parameters | None,
         oriented: bool,
     ) -> None:
-        self.domain, self.box, self.bc, self.parameters = domain, box, bc, parameters
+        self.domain, self.box, self.parameters = domain, box, parameters
         self.parts = tuple(part for part in parts if not part.field.is_zero)
         self.boundary = Boundary(bc, domain, box)
         self.nonlinearity = Nonlinearity.of(nonlinearity, box)
-        self.sign, self._oriented, self._checked = 1.0, oriented, False
+        self.sign, self.oriented, self.checked = 1.0, oriented, False
         names = set(map(str, box.x))
         for field in self.fields:
             if names & set(map(str, field.stray)):  # no verb's values are meant by that
@@ -127,15 +127,15 @@ class PDE:
 
     def _check(self) -> None:
         """Make the parts those of ``sign`` times the user's operator, with positive diffusion."""
-        if not self._oriented:
+        if not self.oriented:
             first = (part for part in self.parts if part.trial == part.test == 0)
             centre = (p.scale * p.field.sample(np.full((1, len(p.field.axes)), 0.5)) for p in first)
-            self.sign, self._oriented = -1.0 if sum(centre) < 0 else 1.0, True
+            self.sign, self.oriented = -1.0 if sum(centre) < 0 else 1.0, True
             self.parts = tuple(part._replace(scale=self.sign * part.scale) for part in self.parts)
         check_diffusion(
             self.parts, self.box, self.domain if isinstance(self.domain, Mesh) else None
         )
-        self._checked = True
+        self.checked = True
 
     @property
     def fields(self) -> list[Field]:
@@ -168,7 +168,7 @@ class PDE:
         pde.box, pde.nonlinearity = box, self.nonlinearity and self.nonlinearity.bound(box, values)
         for field in pde.fields:
             field.check_symbols()
-        if not self._checked:
+        if not self.checked:
             pde._check()
         return pde
 

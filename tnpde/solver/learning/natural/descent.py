@@ -60,7 +60,7 @@ class Scheme:
     projection: str | Projection = _AS_IT_COMES
     sampling: str | Sampling = "optimal"
     step: str | StepRule = "adaptive"
-    retraction: Retraction = _own
+    retraction: Retraction | None = None
     samples: int | None = None
 
     def __post_init__(self) -> None:
@@ -74,6 +74,8 @@ class Scheme:
 
     def part(self, name: str) -> Any:
         value, named = getattr(self, name), _NAMED[name]
+        if name == "retraction" and value is None:
+            return _own
         if isinstance(value, str) and value in named:
             return named[value]
         fits = isinstance(value, Projection) if name == "projection" else callable(value)

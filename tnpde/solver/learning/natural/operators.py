@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from copy import copy
+from typing import Any
 
 import numpy as np
 import torch
@@ -76,6 +77,20 @@ class NaturalSteps(Linearisation):
         self.restore(model.parameters)
         self.notes = self._descent.notes
         if isinstance(self.objective.loss, Energy):
-            with torch.no_grad():
-                return float(self.objective(self.objective.draw()))
+            return self.objective.value(self.objective.draw())
         return 2 * loss
+
+    def state(self) -> dict[str, Any]:
+        own = self._descent
+        assert isinstance(own.model, _Rows)
+        return super().state() | {
+            "cut": own.model.cut,
+            "number": own.number,
+            "draws": own.rng.bit_generator.state,
+        }
+
+    def resume(self, state: dict[str, Any]) -> None:
+        super().resume(state)
+        own, model = self._descent, _Rows(self)
+        own.model, own.number, own.rng.bit_generator.state = model, state["number"], state["draws"]
+        model.cut = state["cut"]

@@ -1,0 +1,60 @@
+"""SymPy expressions as trees of names and numbers. Nothing is parsed or evaluated as text."""
+
+from functools import cache
+from typing import Any
+
+import sympy as sp
+from sympy.functions.elementary.piecewise import ExprCondPair
+
+from tnpde.solver.problems.nonlinearity import U
+
+_CONSTANTS = {
+    "pi": sp.pi,
+    "E": sp.E,
+    "true": sp.true,
+    "false": sp.false,
+    "oo": sp.oo,
+    "-oo": -sp.oo,
+    "EulerGamma": sp.EulerGamma,
+    "GoldenRatio": sp.GoldenRatio,
+    "Catalan": sp.Catalan,
+    "I": sp.I,
+    "u": U,
+}
+_NAMES = {constant: name for name, constant in _CONSTANTS.items()}
+
+
+@cache
+def _operations() -> dict[str, type]:
+    functions = (own for own in vars(sp.functions).values() if isinstance(own, type))
+    basic = (sp.Add, sp.Mul, sp.Pow, sp.Mod, sp.And, sp.Or, sp.Not, sp.ITE, sp.Xor, ExprCondPair)
+    return {
+        own.__name__: own for own in (*functions, *basic, sp.Eq, sp.Ne, sp.Lt, sp.Le, sp.Gt, sp.Ge)
+    }
+
+
+def written(expr: sp.Basic) -> list[Any]:
+    if expr.is_Atom and expr in _NAMES:
+        return ["constant", _NAMES[expr]]
+    if type(expr) is sp.Symbol:
+        return ["symbol", expr.name, expr.assumptions0]
+    if expr.is_Rational:
+        return ["rational", int(expr.p), int(expr.q)]
+    if expr.is_Float:
+        return ["float", list(map(int, expr._mpf_)), expr._prec]
+    if _operations().get(type(expr).__name__) is not type(expr):
+        raise TypeError(f"it holds {expr!s:.80}, which is none of SymPy's own functions")
+    return [type(expr).__name__, *map(written, expr.args)]
+
+
+def read(tree: list[Any]) -> sp.Basic:
+    name, *parts = tree
+    if name == "constant":
+        return _CONSTANTS[parts[0]]
+    if name == "symbol":
+        return sp.Symbol(parts[0], **parts[1])
+    if name == "rational":
+        return sp.Rational(*map(int, parts))
+    if name == "float":
+        return sp.Float(tuple(map(int, parts[0])), precision=int(parts[1]))
+    return _operations()[name](*map(read, parts))

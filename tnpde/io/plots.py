@@ -1,0 +1,307 @@
+"""``plot``: pictures of functions, trajectories, kernels and histories."""
+
+import io
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from tnpde.core.functions.function import Function
+from tnpde.core.functions.on_mesh import MeshFunction
+from tnpde.core.limits import AccuracyError
+from tnpde.core.spaces.box import Box
+from tnpde.solver.api.green import Green
+from tnpde.solver.extended.trajectory import Trajectory
+from tnpde.solver.learning.loop import History
+
+_POINTS = 121
+_NAMES = {
+    "christoffel": "largest w K",
+    "rip": "RIP constant",
+    "step": "step size",
+    "lowest_eigenvalue": "lowest eigenvalue",
+    "highest_eigenvalue": "highest eigenvalue",
+}
+
+
+class _View:
+    """One or two ``axes`` of a box, with the others held at a ``point``."""
+
+    def __init__(
+        self,
+        box: Box,
+        live: Sequence[int],
+        axes: Any,
+        at: Mapping[Any, float] | None,
+        point: Any = None,
+    ) -> None:
+        self.box, self.live = box, list(live)
+        named = axes if isinstance(axes, list | tuple) else [axes]
+        space = [axis for axis in live if axis in box.space] or self.live
+        self.axes = space[:2] if axes is None else [box.axis(own) for own in named]
+        if not 1 <= len(set(self.axes) & set(live)) == len(self.axes) <= 2:
+            raise ValueError(f"axes must be one or two of those that are left, not {axes!r}.")
+        ranges = [law.quantile([0.001, 0.5, 0.999]) if law else [0, 0.5, 1] for law in box.laws]
+        self.low, centre, self.high = box.from_unit(np.array(ranges).T, range(box.dim))
+        self.point = (
+            centre
+            if point is None
+            else np.where([a in box.space for a in range(box.dim)], point, centre)
+        )
+        for name, value in (at or {}).items():
+            self.point[box.axis(name)] = value
+
+    def line(self, axis: int, count: int = _POINTS) -> np.ndarray:
+        return np.linspace(self.low[axis], self.high[axis], count)
+
+    def held(self, shown: Sequence[int]) -> str:
+        rest = [axis for axis in self.live if axis not in shown]
+        if len(rest) > 2 and len(set(self.point[rest])) == 1:
+            return f"\nother axes at {self.point[rest[0]]:.3g}"
+        text = ", ".join(f"{self.box.x[axis]}={self.point[axis]:.3g}" for axis in rest[:4])
+        return f"\nat {text}{', ...' * (len(rest) > 4)}" * bool(rest)
+
+    def draw(
+        self,
+        panel: Any,
+        values: Callable[[np.ndarray], np.ndarray],
+        name: str,
+        count: int = _POINTS,
+        **style: Any,
+    ) -> None:
+        lines = [self.line(axis, count if len(self.axes) > 1 else 4 * count) for axis in self.axes]
+        grid = np.meshgrid(*lines)
+        points = np.tile(self.point, (grid[0].size, 1))
+        points[:, self.axes] = np.stack(grid, -1).reshape(len(points), -1)
+        labels, found = (
+            [str(self.box.x[axis]) for axis in self.axes],
+            values(points).reshape(grid[0].shape),
+        )
+        if len(lines) == 1:
+            panel.plot(lines[0], found, **style)
+        else:
+            panel.figure.colorbar(panel.pcolormesh(*lines, found, shading="gouraud"), ax=panel)
+        panel.set(xlabel=labels[0], ylabel=[*labels, name][1], title=name + self.held(self.axes))
+
+
+def _values(u: Function) -> Callable[[np.ndarray], np.ndarray]:
+    """A function's values, and NaN outside its mesh."""
+
+    def values(points: np.ndarray) -> np.ndarray:
+        result, inside = np.full(len(points), np.nan), np.ones(len(points), bool)
+        if isinstance(u, MeshFunction):
+            unit = ((points - u.box.low) / u.box.lengths)[:, : u.space.dim]
+            inside = u.space.meshes[0].locate(unit)[0] >= 0
+        result[inside] = u.detach()(points[inside]).cpu().numpy()
+        return result
+
+    return values
+
+
+def _view(u: Function, axes: Any, at: Any) -> _View:
+    """A slice through the centre may be all zero, so in many axes it goes through a large value."""
+    view = _View(u.box, u.axes, axes, at)
+    if len([axis for axis in u.axes if axis in u.box.space]) <= len(view.axes):
+        return view
+    lines = np.linspace(u.box.low, u.box.high, 21)[1:-1]
+    points = np.r_[view.point[None], lines, u.box.sample(200).numpy()]
+    points[:, u.box.random] = view.point[u.box.random]
+    sizes = np.nan_to_num(abs(_values(u)(points)))
+    return (
+        view
+        if sizes[0] > sizes.max() / 100
+        else _View(u.box, u.axes, axes, at, points[sizes.argmax()])
+    )
+
+
+def _slice(panel: Any, u: Function, axes: Any, at: Any, name: str = "u") -> None:
+    _view(u, axes, at).draw(panel, _values(u), name)
+
+
+def _mean(panel: Any, u: Function, axes: Any, at: Any) -> None:
+    _slice(panel, u.mean(), axes, at, "mean")
+
+
+def _deviation(panel: Any, u: Function, axes: Any, at: Any) -> None:
+    variance = _values(u.variance())
+    _view(u.mean(), axes, at).draw(
+        panel, lambda p: np.sqrt(variance(p).clip(min=0)), "standard deviation"
+    )
+
+
+def _marginals(panel: Any, u: Function, axes: Any, at: Any) -> None:
+    shown = [axis for axis in u.axes if not (u.on_mesh and axis in u.box.space)]
+    shown = (
+        shown[:: -(-len(shown) // 6) or 1] if axes is None else _View(u.box, u.axes, axes, at).axes
+    )
+    for axis in shown:
+        rest = [own for own in u.axes if own != axis]
+        marginal = u.integrate(rest).rescaled(
+            1.0, -float(u.box.log_measures[rest].sum()) * (not u.on_mesh)
+        )
+        _View(u.box, [axis], axis, None).draw(
+            panel, _values(marginal), "marginals", label=str(u.box.x[axis])
+        )
+    panel.set(
+        xlabel="coordinate", ylabel=f"{'integral' if u.on_mesh else 'mean'} over the other axes"
+    )
+    panel.legend(fontsize="small")
+
+
+def _ranks(panel: Any, u: Function, axes: Any, at: Any) -> None:
+    panel.plot(u.ranks, ".-")
+    panel.set(xlabel="bond", ylabel="rank", title="ranks", ylim=(0, None))
+    for axis in (panel.xaxis, panel.yaxis):
+        axis.get_major_locator().set_params(integer=True)
+
+
+_PANELS = {
+    "slice": _slice,
+    "mean": _mean,
+    "deviation": _deviation,
+    "marginals": _marginals,
+    "ranks": _ranks,
+}
+
+
+def _figure(count: int) -> tuple[Any, Sequence[Any]]:
+    try:
+        from matplotlib.backends.backend_agg import FigureCanvasAgg
+        from matplotlib.figure import Figure
+    except ImportError as error:
+        raise ImportError("tn.plot needs Matplotlib: pip install 'tnpde[plot]'.") from error
+
+    class Shown(Figure):
+        def _repr_png_(self) -> bytes:  # a notebook shows it without pyplot
+            self.savefig(buffer := io.BytesIO(), format="png")
+            return buffer.getvalue()
+
+    figure = Shown(figsize=(4.1 * count, 3.4), layout="constrained")
+    FigureCanvasAgg(figure)
+    return figure, figure.subplots(1, count, squeeze=False)[0]
+
+
+def _of_function(u: Function, kinds: Any, axes: Any, at: Any) -> Any:
+    if not u.axes:
+        raise ValueError("Every axis is integrated out, so there is only a number. Use float().")
+    if kinds is None:
+        random, space = (any(axis in own for axis in u.axes) for own in (u.box.random, u.box.space))
+        kinds = (
+            ["mean", "deviation"]
+            if random and space
+            else ["slice"] + ["marginals"] * (len(u.axes) > 2 and not u.on_mesh)
+        )
+        kinds += ["ranks"] * (len(u.features) > 2)
+    kinds = [kinds] if isinstance(kinds, str) else list(kinds)
+    if not kinds or not set(kinds) <= set(_PANELS):
+        raise ValueError(f"kind must be among {list(_PANELS)}, not {kinds!r}.")
+    figure, panels = _figure(len(kinds))
+    for panel, name in zip(panels, kinds, strict=True):
+        _PANELS[name](panel, u.detach(), axes, at)  # type: ignore[operator]
+    return figure
+
+
+def _of_trajectory(trajectory: Trajectory, axes: Any, at: Any) -> Any:
+    states = {}
+    for time in trajectory.t_end * np.array([0, 0.1, 0.4, 1]):
+        try:
+            u = trajectory.value(float(time)) if time or not trajectory.rough else None
+        except AccuracyError as error:  # as where the solution passes through zero
+            u = error.best
+        if u is not None:
+            states[f"t={time:.3g}"] = u.mean() if u.box.random else u
+    name, view = (
+        "mean" if trajectory.pde.box.random else "u",
+        _view([*states.values()][-1], axes, at),
+    )
+    figure, panels = _figure(1 if len(view.axes) == 1 else len(states))
+    for k, (label, u) in enumerate(states.items()):
+        view.draw(
+            panels[k % len(panels)],
+            _values(u),
+            name if len(panels) == 1 else f"{name}, {label}",
+            label=label,
+        )
+    if len(panels) == 1:
+        panels[0].legend(fontsize="small")
+    return figure
+
+
+def _of_green(green: Green, axes: Any, at: Any) -> Any:
+    """``G(x, y)`` against x, for a y just off the grid and near the centre."""
+    box = green.pde.box
+    view, (figure, (panel,)) = _View(box, box.space, axes, at), _figure(1)
+    source = (
+        view.point
+        + box.lengths * 0.0625 * (1 + 1 / 3 * np.arange(box.dim) % 1) / max(1, box.dim / 4) ** 0.5
+    )
+    source = np.minimum(source, box.high - box.lengths / 50)
+    rough = green if hasattr(green, "model") else green.loosened(1e-2)
+
+    def values(points: np.ndarray) -> np.ndarray:
+        inner = np.clip(points, box.low + box.lengths / 500, box.high - box.lengths / 500)
+        with torch.no_grad():
+            return rough.kernel(inner, source[None]).cpu().numpy()
+
+    view.draw(
+        panel,
+        values,
+        f"G(x, y) for y = ({', '.join(f'{own:.3g}' for own in source[:3])}{', ...' * (box.dim > 3)})",
+        33,
+    )
+    if len(view.axes) == 1:
+        panel.set(ylabel="G")
+    return figure
+
+
+def _of_history(history: History) -> Any:
+    shown = [name for name in _NAMES if name in history.diagnostics]
+    figure, panels = _figure(1 + bool(shown))
+    steps = np.arange(1, len(history) + 1)
+    panels[0].plot(steps, history.loss, label="training loss")
+    panels[0].plot(
+        list(history.validation),
+        list(history.validation.values()),
+        "o",
+        label="validation",
+        markersize=3,
+    )
+    positive = min(*history.loss, *history.validation.values(), 1.0) >= 0
+    panels[0].set(xlabel="step", ylabel="loss", yscale="log" if positive else "linear")
+    for name in shown:
+        panels[1].semilogy(steps, history.diagnostics[name], label=_NAMES[name])
+        panels[1].set(xlabel="step", ylabel="diagnostic")
+    for panel in panels:
+        panel.legend(fontsize="small")
+    return figure
+
+
+def plot(
+    obj: Any, kind: Any = None, *, axes: Any = None, at: Mapping[Any, float] | None = None
+) -> Any:
+    """A Matplotlib figure of a ``Function``, a ``Trajectory``, a ``Green`` or a ``History``.
+
+    Parameters
+    ----------
+    kind : str or list of str, optional
+        The panels for a function: "slice", "marginals", "mean", "deviation" or "ranks". By default,
+        those that suit it.
+    axes : optional
+        The one or two axes of a slice, by symbol or number. The default is the first of space.
+    at : dict, optional
+        Where to hold other axes. The default is their centre, unless the function is small there.
+    """
+    if isinstance(obj, Function):
+        return _of_function(obj, kind, axes, at)
+    if kind is not None:
+        raise ValueError(
+            f"kind={kind!r} chooses the panels of a Function, not of a {type(obj).__name__}."
+        )
+    if isinstance(obj, Trajectory):
+        return _of_trajectory(obj, axes, at)
+    if isinstance(obj, Green):
+        return _of_green(obj, axes, at)
+    if isinstance(obj, History):
+        return _of_history(obj)
+    raise TypeError(f"plot takes a Function, a Trajectory, a Green or a History, not {obj!r:.60}.")

@@ -1,0 +1,102 @@
+"""Objects as a JSON record and a table of tensors.
+
+Only listed kinds are written or rebuilt, each from named parts, so a file holds data and no code.
+An object that several others share is written once, and is shared again when it is read.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import sympy as sp
+import torch
+from torch import Tensor
+
+from tnpde.io import formulas
+
+
+class Kind(NamedTuple):
+    """``parts`` takes an object apart into a dict, and ``build`` takes that as keywords."""
+
+    name: str
+    types: tuple[type, ...]
+    parts: Callable[[Any], dict[str, Any]]
+    build: Callable[..., Any]
+
+
+def kind(type_: type, *names: str, also: tuple[type, ...] = ()) -> Kind:
+    """That of a class whose constructor takes some of its attributes."""
+    return Kind(
+        type_.__name__, (type_, *also), lambda own: {n: getattr(own, n) for n in names}, type_
+    )
+
+
+_COLLECTIONS = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
+
+
+class Writer:
+    def __init__(self, kinds: Iterable[Kind]) -> None:
+        self._kinds = {type_: own for own in kinds for type_ in own.types}
+        self.tensors: dict[str, Tensor] = {}
+        self.nodes: list[Any] = []
+        self._seen: dict[int, tuple[int, Any]] = {}  # holds each object, so that no id is reused
+
+    def __call__(self, value: Any) -> Any:
+        if isinstance(value, np.generic):
+            value = value.item()
+        if value is None or type(value) in (bool, int, float, str):
+            return value
+        if type(value) in _COLLECTIONS.values():
+            return {type(value).__name__: list(map(self, value))}
+        if isinstance(value, dict):
+            return {"dict": [[self(key), self(own)] for key, own in value.items()]}
+        if id(value) not in self._seen:
+            self.nodes.append(self._node(value))
+            self._seen[id(value)] = len(self.nodes) - 1, value
+        return {"node": self._seen[id(value)][0]}
+
+    def _node(self, value: Any) -> list[Any]:
+        if isinstance(value, np.ndarray):
+            return ["array", self(torch.from_numpy(value.copy()))]
+        if isinstance(value, Tensor):
+            # The order in memory decides the order of a product's roundings.
+            order = sorted(range(value.ndim), key=lambda leg: -value.stride(leg))
+            stored = (
+                value.detach().cpu().permute(order).clone(memory_format=torch.contiguous_format)
+            )
+            self.tensors[name := str(len(self.nodes))] = stored
+            return ["tensor", name, np.argsort(order).tolist()]
+        if isinstance(value, sp.Basic):
+            return ["formula", formulas.written(value)]
+        if (own := self._kinds.get(type(value))) is None:
+            raise TypeError(
+                f"it holds {value!r:.80}, and a file has no place for a {type(value).__name__}"
+            )
+        return [own.name, {name: self(part) for name, part in own.parts(value).items()}]
+
+
+class Reader:
+    def __init__(self, kinds: Iterable[Kind], nodes: list[Any], tensors: dict[str, Tensor]) -> None:
+        self._kinds, self._tensors = {own.name: own for own in kinds}, tensors
+        self._built: list[Any] = []
+        for node in nodes:  # each comes after its parts
+            self._built.append(self._node(*node))
+
+    def __call__(self, record: Any) -> Any:
+        if not isinstance(record, dict):
+            return record
+        ((name, content),) = record.items()
+        if name == "node":
+            return self._built[content]
+        if name == "dict":
+            return {self(key): self(own) for key, own in content}
+        return _COLLECTIONS[name](map(self, content))
+
+    def _node(self, name: str, content: Any, order: Any = None) -> Any:
+        if name == "array":
+            return self(content).numpy()
+        if name == "tensor":
+            return self._tensors[content].permute(order)
+        if name == "formula":
+            return formulas.read(content)
+        return self._kinds[name].build(**{key: self(part) for key, part in content.items()})

@@ -1,0 +1,147 @@
+"""How PDEs, Green's functions, trajectories and training state are taken apart and rebuilt."""
+
+from dataclasses import fields
+from functools import partial
+from typing import Any
+
+import torch
+
+from tnpde.core.limits import AccuracyError
+from tnpde.io.records import Kind, kind
+from tnpde.solver.api.green import Green, LearnedGreen
+from tnpde.solver.api.methods import Galerkin, Prepared
+from tnpde.solver.api.sampling import NaturalGradient
+from tnpde.solver.extended.gradients import Bindings
+from tnpde.solver.extended.marching import Leg, State
+from tnpde.solver.extended.rough import Blurred, Successive
+from tnpde.solver.extended.slabs import Slab
+from tnpde.solver.extended.trajectory import Trajectory
+from tnpde.solver.galerkin.adaptive import Solver
+from tnpde.solver.galerkin.families import Neural
+from tnpde.solver.galerkin.levels import Tuning
+from tnpde.solver.galerkin.meshes import Elements, Modes, Pieces
+from tnpde.solver.learning.loop import History, Progress
+from tnpde.solver.learning.natural import parts
+from tnpde.solver.problems.conditions import Boundary, FaceField
+from tnpde.solver.problems.nonlinearity import Nonlinearity
+from tnpde.solver.problems.pde import PDE
+from tnpde.solver.problems.terms import Part
+
+_CPU = torch.device("cpu")
+
+
+def _dataclass(type_: type) -> Kind:
+    return kind(type_, *(own.name for own in fields(type_)))
+
+
+def _attributes(type_: type, *names: str) -> Kind:
+    """That of a class whose constructor reads what users write, and not what it keeps."""
+
+    def build(**own: Any) -> Any:
+        result = object.__new__(type_)
+        vars(result).update({name: own[name] for name in names})
+        return result
+
+    return kind(type_, *names)._replace(build=build)
+
+
+def _history_parts(history: History) -> dict[str, Any]:
+    own = {own.name: getattr(history, own.name) for own in fields(History) if own.name != "measure"}
+    return own | {"error": history.error}
+
+
+def _history(error: float, **own: Any) -> History:
+    return History(**own, measure=lambda: error)
+
+
+def _refinement(solver: Solver | None) -> Any:
+    """What a solver has learned from its sources so far."""
+    return solver and {
+        "meshes": solver.meshes,
+        "tuning": solver.hierarchy.tuning,
+        "data_tol": solver.data_tol,
+    }
+
+
+def _green_parts(green: Green) -> dict[str, Any]:
+    prepared = green.prepared
+    own = {"pde": green.pde, "tol": green.tol, "method": green.method, "seed": prepared.seed}
+    own |= {"values": green.bindings.numbers, "learned": _refinement(prepared.existing)}
+    return own | {"model": getattr(green, "model", None)}
+
+
+def _green(
+    pde: PDE, tol: float, method: Any, seed: int, values: Any, learned: Any, model: Any
+) -> Green:
+    if model is None:
+        green = Green(pde, tol, method, Bindings(values), _CPU, seed, None)
+    else:
+        green = LearnedGreen(Prepared(method, pde, tol, _CPU, seed), model, Bindings(values), None)
+    if learned:
+        green.prepared.solver().resume(**learned)
+    return green
+
+
+def _trajectory_parts(own: Trajectory) -> dict[str, Any]:
+    settings, rough = own.settings(), own.rough
+    names = ("pde", "initial", "source", "t_end", "tol", "aim", "legs", "extra", "last")
+    return {name: getattr(own, name) for name in names} | {
+        "method": Galerkin(max_rank=settings.max_rank, time_limit=settings.deadline.seconds),
+        "seed": settings.seed,
+        "kernel": _refinement(own.kernel),
+        "rough": rough and (rough.blur, rough.results),
+    }
+
+
+def _trajectory(
+    method: Galerkin,
+    seed: int,
+    kernel: Any,
+    rough: Any,
+    aim: float,
+    legs: Any,
+    extra: Any,
+    last: Any,
+    **problem: Any,
+) -> Trajectory:
+    own = Trajectory(**problem, settings=partial(method.settings, _CPU, seed))
+    own.aim, own.legs, own.extra, own.last = aim, legs, extra, last
+    if kernel:
+        own.kernel = own.settings().solver(own.pde.bound({}).altered(steady=False), own.tol)
+        own.kernel.resume(**kernel)
+    if rough:
+        own.rough = Successive(own.blurred, own.tol, AccuracyError("The data are rough."))
+        own.rough.blur, own.rough.results = rough
+    return own
+
+
+KINDS = (
+    kind(Part, *Part._fields),
+    kind(FaceField, *FaceField._fields),
+    kind(Blurred, "field", "blur"),
+    _attributes(Boundary, "fixed", "periodic", "values", "fluxes", "transfers"),
+    _attributes(
+        PDE,
+        "domain",
+        "box",
+        "parameters",
+        "parts",
+        "boundary",
+        "nonlinearity",
+        "sign",
+        "oriented",
+        "checked",
+    ),
+    *map(
+        _dataclass,
+        (Nonlinearity, Elements, Modes, Pieces, Tuning, Neural, Galerkin, NaturalGradient),
+    ),
+    *map(
+        _dataclass,
+        (parts.LeastSquares, parts.Constant, parts.Decreasing, parts.Mixed, parts.Adaptive),
+    ),
+    *map(_dataclass, (State, Slab, Leg, Progress)),
+    Kind("History", (History,), _history_parts, _history),
+    Kind("Green", (Green, LearnedGreen), _green_parts, _green),
+    Kind("Trajectory", (Trajectory,), _trajectory_parts, _trajectory),
+)
