@@ -14,7 +14,7 @@ import scipy.stats
 from numpy.polynomial import legendre
 
 import tnpde as tn
-from benchmarks.reports.figures import panels, save
+from benchmarks.reports.figures import front, panels, save
 from benchmarks.reports.table import header, row, timed
 from tests.support import uncertain
 
@@ -107,10 +107,8 @@ def main():
             moments, seconds = timed(method, *own)
             runs.append((seconds, *abs(moments / EXACT - 1)))
             row(name, own, *runs[-1])
-        runs = np.array(sorted(runs))
-        for axes, errors in zip(both, runs.T[1:], strict=True):
-            best = errors <= np.minimum.accumulate(errors)
-            axes.loglog(runs[best, 0], errors[best], "o-", label=name)
+        for k, axes in enumerate(both, 1):
+            front(axes, [(run[0], run[k]) for run in runs], name)
     for axes, name, digits in zip(both, ("mean", "variance"), (1.4e-9, 1.3e-6), strict=True):
         axes.axhline(digits, color="black", linestyle=":", label="digits of the reference")
         axes.set(xlabel="seconds", ylabel=f"relative error of the {name}")

@@ -20,6 +20,13 @@ def band(axes, x, runs, label):
     axes.fill_between(x, low, high, color=line.get_color(), alpha=0.2, linewidth=0)
 
 
+def front(axes, runs, label):
+    """Of runs ``(seconds, error)``, those that no quicker one beats."""
+    seconds, errors = np.array(sorted(runs)).reshape(-1, 2).T
+    best = errors <= np.minimum.accumulate(errors)
+    axes.loglog(seconds[best], errors[best], "o-", label=label)
+
+
 def save(figure, name):
     for axes in figure.axes:
         if axes.get_legend_handles_labels()[0]:

@@ -35,8 +35,12 @@ def again(tmp_path):
 
 FUNCTIONS = {
     "sum of products": lambda: tn.solve(tn.PDE(tn.Box([(0, 1)] * 30)), 1),
-    "train": lambda: tn.solve(tn.PDE(SQUARE, 1 + x * y**2, bc=[tn.Dirichlet(y), tn.Neumann()]), 1, 1e-3),
-    "periodic": lambda: tn.solve(tn.PDE(SQUARE, bc=[tn.Periodic(), tn.Dirichlet()]), sp.sin(2 * sp.pi * x)),
+    "train": lambda: tn.solve(
+        tn.PDE(SQUARE, 1 + x * y**2, bc=[tn.Dirichlet(y), tn.Neumann()]), 1, 1e-3
+    ),
+    "periodic": lambda: tn.solve(
+        tn.PDE(SQUARE, bc=[tn.Periodic(), tn.Dirichlet()]), sp.sin(2 * sp.pi * x)
+    ),
     "neural": lambda: tn.solve(tn.PDE(SQUARE), x * y, 1e-3, method=tn.Galerkin(tn.Neural())),
     "random": lambda: tn.solve(tn.PDE(LINE, 1 + LAWS.x[1], parameters=LAWS), LAWS.x[0]),
     "variance": lambda: FUNCTIONS["random"]().variance(),
@@ -63,7 +67,9 @@ def test_equal_axes_are_stored_once(tmp_path):
 @pytest.mark.parametrize(
     "pde",
     [
-        tn.PDE(SQUARE, bc=[tn.Dirichlet(0.1 * y), tn.Robin(2, sp.Piecewise((1, x < 0.5), (0, True)))]),
+        tn.PDE(
+            SQUARE, bc=[tn.Dirichlet(0.1 * y), tn.Robin(2, sp.Piecewise((1, x < 0.5), (0, True)))]
+        ),
         tn.PDE.from_terms(SQUARE, [(1 + x, {x: 2}), (sp.Symbol("k"), {y: 2})]),
         tn.PDE(SQUARE, tn.fit(2 + x * y, SQUARE), nonlinearity=lambda u: u**3),
         tn.PDE(ELL, bc={"left": tn.Dirichlet(y)}),
@@ -84,21 +90,29 @@ def test_a_learned_one_keeps_its_model_and_its_contract(again):
         H(sp.sin(9 * y))
 
 
-@pytest.mark.parametrize("kind", [tn.PINN, tn.MODNet, tn.DecGreenNet, tn.DecGreenNetNL, tn.DecGreenNetTT])
+@pytest.mark.parametrize(
+    "kind", [tn.PINN, tn.MODNet, tn.DecGreenNet, tn.DecGreenNetNL, tn.DecGreenNetTT]
+)
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
 def test_a_model_and_its_history(kind, dtype, again):
-    model = kind(SQUARE, activation="sin").to(dtype)
+    model = kind(SQUARE, hidden=[3], activation="sin").to(dtype)
     history = tn.train(model, tn.PDE(SQUARE), [x], method=tn.Training(torch.optim.Adam, steps=2))
     other, past = again((model, history))
     assert torch.equal(model(POINTS, x), other(POINTS, x)) and other.like.dtype == dtype
-    assert (past.loss, past.validation, past.error) == (history.loss, history.validation, history.error)
+    assert (past.loss, past.validation, past.error) == (
+        history.loss,
+        history.validation,
+        history.error,
+    )
 
 
 @pytest.mark.parametrize("pde", [tn.PDE(LINE), tn.PDE(LINE, 1 + t, bc=tn.Dirichlet(t))])
 def test_a_trajectory_serves_new_times_alike(pde, again):
     trajectory, points = tn.evolve(pde, x * (1 - x), 1, tol=1e-4), LINE.sample(20)
     other = again(trajectory)
-    assert all(torch.equal(trajectory.at(own)(points), other.at(own)(points)) for own in (1, 0.3, 1e-4))
+    assert all(
+        torch.equal(trajectory.at(own)(points), other.at(own)(points)) for own in (1, 0.3, 1e-4)
+    )
 
 
 def test_a_trajectory_from_rough_data(again):
@@ -109,7 +123,9 @@ def test_a_trajectory_from_rough_data(again):
 
 @given(st.floats(allow_nan=False, allow_infinity=False), st.fractions())
 def test_formulas_keep_every_digit(number, fraction):
-    expr = sp.Piecewise((sp.Float(number) * sp.erf(x), (x < y) | (y > 0)), (sp.Max(x, fraction) * sp.pi, True))
+    expr = sp.Piecewise(
+        (sp.Float(number) * sp.erf(x), (x < y) | (y > 0)), (sp.Max(x, fraction) * sp.pi, True)
+    )
     assert formulas.read(json.loads(json.dumps(formulas.written(expr)))) == expr
 
 
@@ -154,7 +170,9 @@ def test_a_newer_or_a_foreign_file_is_named(tmp_path):
         tn.load(tmp_path / "none")
 
 
-@pytest.mark.parametrize("path", sorted(Path(__file__).parent.glob("version-*.tnpde")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path", sorted(Path(__file__).parent.glob("version-*.tnpde")), ids=lambda path: path.name
+)
 def test_each_format_version_still_opens(path):
     saved.check(tn.load(path))
 
@@ -168,14 +186,17 @@ def test_training_resumes_to_the_same_result(optimizer, tmp_path):
     with pytest.raises(MemoryError):
         saved.trained(optimizer, tmp_path / "state", crash)
     assert len(tn.load(tmp_path / "state").history) == 3
-    (resumed, history), (whole, reference) = saved.trained(optimizer, tmp_path / "state"), saved.trained(optimizer)
+    (resumed, history), (whole, reference) = (
+        saved.trained(optimizer, tmp_path / "state"),
+        saved.trained(optimizer),
+    )
     assert torch.equal(resumed, whole) and history.loss == reference.loss
 
 
 def test_a_killed_process_resumes_and_another_problem_does_not(tmp_path):
     script = (
         "import os, sys; from tests.support.saved import trained;"
-        "trained('adam', sys.argv[1], lambda history: len(history) == 5 and os.kill(os.getpid(), 9))"
+        "trained('adam', sys.argv[1], lambda own: len(own) == 5 and os.kill(os.getpid(), 9))"
     )
     root = Path(__file__).parents[2]
     assert subprocess.run([sys.executable, "-c", script, tmp_path / "state"], cwd=root).returncode

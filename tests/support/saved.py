@@ -24,13 +24,19 @@ OPTIMIZERS = {
 }
 
 
-def trained(optimizer, path=None, callback=lambda history: False, sources=(1, x, x * y), loss=None, steps=6):
+def trained(
+    optimizer, path=None, callback=lambda history: False, sources=(1, x, x * y), loss=None, steps=6
+):
     """A small model's parameters after a few steps, and its history."""
     model = tn.DecGreenNetTT(SQUARE, rank=2, ranks=2, hidden=[3])
     checkpoint = path and tn.Checkpoint(path, seconds=0)
     loss = loss or tn.Residual(points=32)
-    method = tn.Training(OPTIMIZERS[optimizer], loss, steps, callbacks=[callback], checkpoint=checkpoint)
-    history = tn.train(model, tn.PDE(SQUARE, bc=[tn.Dirichlet(), tn.Neumann(1)]), sources, method=method)
+    method = tn.Training(
+        OPTIMIZERS[optimizer], loss, steps, callbacks=[callback], checkpoint=checkpoint
+    )
+    history = tn.train(
+        model, tn.PDE(SQUARE, bc=[tn.Dirichlet(), tn.Neumann(1)]), sources, method=method
+    )
     return torch.nn.utils.parameters_to_vector(model.parameters()).detach(), history
 
 

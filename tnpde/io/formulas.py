@@ -42,7 +42,7 @@ def written(expr: sp.Basic) -> list[Any]:
         return ["rational", int(expr.p), int(expr.q)]
     if expr.is_Float:
         return ["float", list(map(int, expr._mpf_)), expr._prec]
-    if _operations().get(type(expr).__name__) is not type(expr):
+    if type(expr) not in _operations().values():
         raise TypeError(f"it holds {expr!s:.80}, which is none of SymPy's own functions")
     return [type(expr).__name__, *map(written, expr.args)]
 

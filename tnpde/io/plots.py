@@ -1,6 +1,7 @@
 """``plot``: pictures of functions, trajectories, kernels and histories."""
 
 import io
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -146,6 +147,10 @@ def _marginals(panel: Any, u: Function, axes: Any, at: Any) -> None:
     panel.set(
         xlabel="coordinate", ylabel=f"{'integral' if u.on_mesh else 'mean'} over the other axes"
     )
+    # Marginals that vanish are drawn as zero, and not as their magnified rounding errors.
+    least, (low, high) = 1e-6 * math.exp(min(u.separated.log_norm, 700)), panel.get_ylim()
+    if max(-low, high) < least:
+        panel.set_ylim(-least, least)
     panel.legend(fontsize="small")
 
 
@@ -198,7 +203,7 @@ def _of_function(u: Function, kinds: Any, axes: Any, at: Any) -> Any:
         raise ValueError(f"kind must be among {list(_PANELS)}, not {kinds!r}.")
     figure, panels = _figure(len(kinds))
     for panel, name in zip(panels, kinds, strict=True):
-        _PANELS[name](panel, u.detach(), axes, at)  # type: ignore[operator]
+        _PANELS[name](panel, u.detach(), axes, at)
     return figure
 
 
@@ -244,12 +249,8 @@ def _of_green(green: Green, axes: Any, at: Any) -> Any:
         with torch.no_grad():
             return rough.kernel(inner, source[None]).cpu().numpy()
 
-    view.draw(
-        panel,
-        values,
-        f"G(x, y) for y = ({', '.join(f'{own:.3g}' for own in source[:3])}{', ...' * (box.dim > 3)})",
-        33,
-    )
+    shown = ", ".join([f"{own:.3g}" for own in source[:3]] + ["..."] * (box.dim > 3))
+    view.draw(panel, values, f"G(x, y) for y = ({shown})", 33)
     if len(view.axes) == 1:
         panel.set(ylabel="G")
     return figure

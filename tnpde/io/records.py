@@ -60,7 +60,7 @@ class Writer:
             return ["array", self(torch.from_numpy(value.copy()))]
         if isinstance(value, Tensor):
             # The order in memory decides the order of a product's roundings.
-            order = sorted(range(value.ndim), key=lambda leg: -value.stride(leg))
+            order = np.argsort(np.negative(value.stride()), kind="stable").tolist()
             stored = (
                 value.detach().cpu().permute(order).clone(memory_format=torch.contiguous_format)
             )

@@ -38,7 +38,7 @@ def _attributes(type_: type, *names: str) -> Kind:
     """That of a class whose constructor reads what users write, and not what it keeps."""
 
     def build(**own: Any) -> Any:
-        result = object.__new__(type_)
+        result: Any = object.__new__(type_)
         vars(result).update({name: own[name] for name in names})
         return result
 

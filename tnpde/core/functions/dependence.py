@@ -10,6 +10,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -129,8 +130,10 @@ def tracked(
     value: Tensor, links: Sequence[Link], functional: Callable[[Tensor], Functional]
 ) -> Tensor:
     """A value that was read from a function, with ``functional(weights)`` its weighted sum."""
+
+    def pull(link: Link, weights: Tensor) -> list[float]:
+        return link.pull(functional(weights))
+
     for link in links:
-        value = attached(
-            value, link.dependence.tensors, lambda w, own=link: own.pull(functional(w))
-        )  # type: ignore[misc]
+        value = attached(value, link.dependence.tensors, partial(pull, link))
     return value

@@ -60,7 +60,8 @@ class Separator:
             result = replace(result, error=max(measured, result.error))
         # Accurate parts may have cancelled. But if one of them failed, so will the whole.
         failed = any(part.error > 1e-3 for part in self._results.values() if len(part.axes) > 1)
-        if result.error > self.request.tol and not (failed or self.request.deadline.passed):
+        reachable = max(self.request.tol, 1e-14 * len(axes))  # no cross beats rounding error
+        if result.error > reachable and not (failed or self.request.deadline.passed):
             return min(result, self._crossed(expr), key=lambda candidate: candidate.error)
         return result
 

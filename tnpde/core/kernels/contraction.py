@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from tnpde.core.functions.separated import Separated
 from tnpde.core.kernels.neural_train import NeuralTrain
 from tnpde.core.limits import MAX_GRID_POINTS, AccuracyError
 from tnpde.core.spaces.grids import Grid
-from tnpde.core.tensors.plans import contract
+from tnpde.core.tensors.plans import contract, shared
 from tnpde.core.tensors.train import log_sum, normalized
 
 BUDGET = 2**26  # bytes
@@ -29,16 +30,27 @@ class Separable:
     def __init__(self, source: Separated, grid: Grid) -> None:
         self.grid = grid
         self.sites, self.log_weights = grouped(source, grid.groups)
+        self._kept: tuple[Any, Grid, list[Tensor], Tensor] | None = None
+
+    def _on(self, like: Tensor) -> tuple[Grid, list[Tensor], Tensor]:
+        """The grid, the source's weighted cores ``(K, a, p, b)`` on it, and its log weights. They
+        stay on the device, so that a contraction never waits for the host."""
+        if self._kept is None or self._kept[0] != (like.device, like.dtype):
+            rules = shared(lambda rule: rule.to(like), self.grid.rules)
+            cores = shared(
+                lambda site, rule: (site.at(rule.nodes) * rule.weights[:, None]).contiguous(),
+                self.sites,
+                rules,
+            )
+            grid = replace(self.grid, rules=tuple(rules))
+            self._kept = (like.device, like.dtype), grid, cores, self.log_weights.to(like.device)
+        return self._kept[1:]
 
     def __call__(self, train: NeuralTrain) -> Tensor:
         like = train.log_scale
-        tail, logs = like.new_ones(len(self.log_weights), 1, 1), self.log_weights.to(like.device)
-        backwards = zip(
-            train.cores_backwards(self.grid), self.sites[::-1], self.grid.rules[::-1], strict=True
-        )
-        for core, site, rule in backwards:
-            nodes, weights = rule.to(like)
-            values = site.at(nodes) * weights[:, None]
+        grid, sources, logs = self._on(like)
+        tail = like.new_ones(len(logs), 1, 1)
+        for core, values in zip(train.cores_backwards(grid), sources[::-1], strict=True):
             tail, log = normalized(contract("rps,kapb,ksb->kra", core, values, tail))
             logs = logs + log
         mantissa, log = log_sum(tail[:, :, 0].T, logs)

@@ -28,6 +28,10 @@ class Pencil:
         symmetric = (stiffness + stiffness.T) / 2
         self.values, self.vectors = _eigenpairs(symmetric, mass)
 
+    def diagonalised(self) -> Pencil:
+        """A symmetric pencil in its own eigenvectors."""
+        return self if self.vectors is None else Pencil(torch.diag(self.values))
+
     @cached_property
     def rotated(self) -> Tensor:
         """The whole stiffness in the basis of ``vectors``."""
@@ -75,6 +79,20 @@ class Pencil:
         if self.mass is None and site.mass is None:
             return Pencil(stiffness)
         return Pencil(stiffness, columns @ on_mode(site.mass, left).flatten(0, 1))
+
+
+class Affine(Pencil):
+    """``scale · base + offset``, for a symmetric pencil without a mass. It has the base's vectors,
+    so a thousand of them cost no more than their values."""
+
+    def __init__(self, base: Pencil, scale: float, offset: float) -> None:
+        self._terms, self.mass = (base, scale, offset), None
+        self.values, self.vectors = scale * base.values + offset, base.vectors
+
+    @cached_property
+    def stiffness(self) -> Tensor:  # type: ignore[override]
+        base, scale, offset = self._terms
+        return scale * base.stiffness + offset * _eye(base.stiffness)
 
 
 def _shift(diagonal: Tensor) -> float:

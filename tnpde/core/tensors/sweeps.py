@@ -12,8 +12,20 @@ CHUNK_BYTES = 2**22  # of one site's intermediate, which then stays in the cache
 
 def chunk_rows(train: Train) -> int:
     """How many points to evaluate at a time."""
-    widest = max(max(k * r * s, n) for k, r, n, s in {core.shape for core in train.cores})
-    return max(64, (CHUNK_BYTES if train.device.type == "cpu" else 2**28) // (8 * widest))
+    shapes = {core.shape for core in train.cores}
+    widest = max(max(k * r * (min(n, s) if k == 1 else s), n) for k, r, n, s in shapes)
+    return max(256, (CHUNK_BYTES if train.device.type == "cpu" else 2**28) // (8 * widest))
+
+
+def _step(state: Tensor, values: Tensor, core: Tensor) -> Tensor:
+    """``(N, K, r), (N, n), (K, r, n, s) -> (N, K, s)``, through the smaller intermediate."""
+    terms, r, n, s = core.shape
+    if terms == 1 and r > 1 and n <= 2 * s:
+        return ((state.mT * values[:, None]).flatten(1) @ core.reshape(r * n, s))[:, None]
+    matrices = torch.tensordot(values, core, ([1], [2]))  # (N, K, r, s)
+    if r > 8:
+        return (state[:, :, None] @ matrices)[:, :, 0]
+    return state * matrices[:, :, 0] if r == 1 else (state[..., None] * matrices).sum(2)
 
 
 def evaluate(train: Train, points: Tensor, features: Callable[[int, Tensor], Tensor]) -> Tensor:
@@ -23,13 +35,7 @@ def evaluate(train: Train, points: Tensor, features: Callable[[int, Tensor], Ten
         state = chunk.new_ones(len(chunk), train.terms, 1)
         logs = train.log_weights.to(chunk.dtype).expand(len(chunk), -1)
         for site, core in enumerate(train.cores):
-            matrices = torch.tensordot(
-                features(site, chunk), core.to(chunk.dtype), ([1], [2])
-            )  # (N, K, r, s)
-            if core.shape[1] == 1:
-                state = state * matrices[:, :, 0]
-            else:
-                state = (state[:, :, :, None] * matrices).sum(2)
+            state = _step(state, features(site, chunk), core.to(chunk.dtype))
             if site % 4 == 3:
                 state, log = normalized(state, keep=2)
                 logs = logs + log

@@ -285,7 +285,7 @@ def lowest(
                 meshes = hierarchy.refined(meshes, guide, aim / 8 / math.sqrt(len(functions)))
             inner_tol = max(aim / 4, min(inner_tol, gap / 300))
         if errors[-1] <= tol:
-            return best
+            return pairs.values[:count], functions[:count]
         raise Stopped(f"float64 rounding allows no tol below {MIN_TOLERANCE:g}. Loosen tol")
     except Stopped as stop:
         raise AccuracyError.missed(min(errors), tol, str(stop), best) from None

@@ -87,7 +87,8 @@ class March:
     ) -> list[Leg]:
         """Steps from a state to ``t_end``, which share the tolerance. A rougher ``plan`` has found
         their lengths, and is where Newton's method starts."""
-        legs, length, whole = [], t_end - state.time, t_end - state.time
+        legs: list[Leg] = []
+        length = whole = t_end - state.time
         planned = {leg.start.time: leg for leg in plan or ()}
         while state.time < t_end:
             known = planned.pop(state.time, None)
@@ -104,7 +105,9 @@ class March:
                 else max((end - state.time) / whole, 0.1)
             )
             try:
-                leg, state, length = self.step(state, end, share * tol, known and known.slab)
+                leg, state, length = self.step(
+                    state, end, share * tol, known.slab if known else None
+                )
             except (TooLong, Diverged):
                 length = (end - state.time) / 3
                 shortest = _SHORTEST * state.time if self.pde.nonlinearity else 0.0

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from copy import copy
 from dataclasses import replace
 
 import torch
@@ -167,6 +169,8 @@ class Refinement:
             self._check_resonance(solver.hierarchy.levels(meshes))
             self.best = Function.of(solver.form.box, source.to(solver.device))
             return self.best
+        if (rehearsal := solver.hierarchy.rehearsal(meshes)) is not None:
+            meshes = self._rehearsed(rehearsal, meshes)
         least, first, lead = (tol / 2, 2e-3, 50) if solver.form.dear else (tol / 12, 1e-4, 300)
         latest, estimates = self.start, [math.inf] * 6
         if latest is not None and latest.error_estimate:
@@ -210,6 +214,15 @@ class Refinement:
                 least = max(least / 2, tol / 12)
             inner = max(least, min(inner, compared.gap / lead))
         raise Stopped("refinement did not converge. Loosen tol")
+
+    def _rehearsed(self, hierarchy: Hierarchy, meshes: list[Mesh]) -> list[Mesh]:
+        run = copy(self)
+        run.solver, run.tol, run.report = copy(self.solver), 0.7 * self.tol, silent
+        run.solver.hierarchy, run.solver.meshes = hierarchy, meshes
+        with suppress(Stopped, ValueError):  # what fails there may well succeed here
+            run._refine()
+            return list(run.meshes)
+        return meshes
 
     def _prepared(self, meshes: Sequence[Mesh]) -> tuple[Separated, list[Mesh]]:
         """The source in separated form, and meshes that see it."""

@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from copy import copy
 from functools import lru_cache
 
 import numpy as np
@@ -13,7 +14,7 @@ from tnpde.core.functions.function import Function
 from tnpde.core.functions.separated import Separated
 from tnpde.core.limits import MAX_FEATURES, AccuracyError
 from tnpde.core.spaces.basis import Basis, Constraints, Plain
-from tnpde.core.spaces.features import Combination
+from tnpde.core.spaces.features import Combination, Features
 from tnpde.core.spaces.partition import Partition
 from tnpde.core.spaces.resolve import resolve
 from tnpde.core.tensors.plans import shared
@@ -26,6 +27,7 @@ from tnpde.solver.problems.splitting import AxisForm
 from tnpde.solver.problems.weak_form import WeakForm
 
 _SHARED_SIZE = 400  # past this, axes with one operator but different data get their own meshes
+_MANY, _STAND_INS = 24, 6  # different axes, and those that stand for them in a rehearsal
 
 
 class Hierarchy:
@@ -46,6 +48,13 @@ class Hierarchy:
         depth = -sum(n * own.extremes(trial=0, test=0)[0] for own, n in counts.items())
         first = {own: k for k, own in enumerate(self.layout.axes)}
         meshes = {own: self._first_mesh(own, axis, depth) for own, axis in first.items()}
+        if len(meshes) > _MANY:  # one mesh for all that start alike saves a basis for each
+            alike: dict[Hashable, Mesh] = {}
+            for own, axis in first.items():
+                if axis in form.box.space:
+                    meshes[own] = alike.setdefault(
+                        (meshes[own], self.constraints[axis]), meshes[own]
+                    )
         data = [*form.coefficients, *(trace.function for trace in (*form.values, *form.fluxes))]
         return self.resolving(earlier or [meshes[own] for own in self.layout.axes], data, tol)
 
@@ -105,7 +114,9 @@ class Hierarchy:
         result = list(meshes)
         for mesh, axes in _families(meshes):
             common = refined(mesh, axes)
-            alone = common.size > max(_SHARED_SIZE, mesh.size)
+            mixed = len({self.layout.axes[axis] for axis in axes}) > 1
+            limit = 2 * refined(mesh, axes[:1]).size + 20 if mixed else _SHARED_SIZE
+            alone = common.size > max(limit, mesh.size)
             if alone:
                 same: dict[tuple[int, ...], Mesh] = {}
                 for axis in axes:
@@ -123,14 +134,11 @@ class Hierarchy:
         # bonds it takes rounding to show it, which for a long train costs more than it saves.
         if solution.terms > 1 and max(solution.ranks) > 1 and len(meshes) <= 100:
             solution = rounded(solution, tol / 100)
-        columns, result = profiles(solution), list(meshes)
+        columns, result = shared(_unmixed, function.features, profiles(solution)), list(meshes)
         families, share = [], tol / math.sqrt(len(meshes))
         for mesh, axes in _families(meshes):
             distinct = list({id(columns[axis]): columns[axis] for axis in axes}.values())
-            profile = triangle(torch.cat(distinct, 1)) / math.sqrt(len(distinct))
-            features = function.features[axes[0]]
-            assert isinstance(features, Combination)
-            raw = (features.matrix @ profile).cpu()
+            raw = triangle(torch.cat(distinct, 1)).cpu() / math.sqrt(len(distinct))
             families.append((mesh, axes, raw, mesh.missed(mesh.enriched(), raw)))
         worst = max(missed for *_, missed in families)
         for mesh, axes, raw, missed in families:
@@ -139,6 +147,23 @@ class Hierarchy:
                 better = mesh.refined(mesh.enriched(), raw, min(share, worst / 2))
                 for axis in axes:
                     result[axis] = better
+        return result
+
+    def rehearsal(self, meshes: Sequence[Mesh]) -> "Hierarchy | None":
+        """That of a like problem in which a few axes stand for the many that share their mesh,
+        if there are so many. It needs about the same meshes, and finds them for far less."""
+        axes = list(self.layout.axes)
+        for _, members in _families(meshes):
+            forms = sorted({axes[k] for k in members}, key=lambda own: own.scale)
+            groups = np.array_split(np.array(forms), min(_STAND_INS, len(forms)))
+            stand_in = {own: group[len(group) // 2] for group in groups for own in group}
+            for k in members:
+                axes[k] = stand_in[axes[k]]
+        if not self.form.separable or len(set(self.layout.axes)) <= max(_MANY, 2 * len(set(axes))):
+            return None
+        result = copy(self)
+        result.layout, result._levels = copy(self.layout), None
+        result.layout.axes = axes
         return result
 
     def _basis(self, mesh: Mesh, constraints: Constraints) -> Basis:
@@ -160,6 +185,11 @@ class Hierarchy:
                 Levels(self.system(meshes), self.system(richer), self.tuning),
             )
         return self._levels[1]
+
+
+def _unmixed(features: Features, profile: Tensor) -> Tensor:
+    assert isinstance(features, Combination)
+    return features.matrix @ profile
 
 
 def _families(meshes: Sequence[Mesh]) -> list[tuple[Mesh, list[int]]]:

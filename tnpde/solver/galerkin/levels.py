@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from tnpde.core.functions.function import Function
@@ -49,23 +48,20 @@ class Tuning:
 
 
 class _Axis:
-    """One axis's free functions in both spaces. For a symmetric operator they are turned into
-    its eigenfunctions, once, so that the flow of each source is a product with a table."""
+    """One axis's free functions in both spaces. If ``turned``, they are made the operator's
+    eigenfunctions, once, so that the flow of each source is a product with a table."""
 
     def __init__(
-        self, basis: Basis, embedding: Tensor, coarse: Pencil, fine: Pencil, symmetric: bool
+        self, features: Combination, embedding: Tensor, coarse: Pencil, fine: Pencil, turned: bool
     ):
-        embedding, matrix = (
-            embedding[: basis.free, : len(coarse.values)],
-            basis.matrix[:, : basis.free],
-        )
-        self.rotation = fine.vectors.T if symmetric and fine.vectors is not None else None
-        if symmetric:
+        embedding = embedding[: features.size, : len(coarse.values)]
+        self.rotation = fine.vectors.T if turned and fine.vectors is not None else None
+        if turned:
             embedding = embedding if coarse.vectors is None else embedding @ coarse.vectors
-            matrix = on_mode(self.rotation, matrix.T).T
-            coarse, fine = (Pencil(torch.diag(pencil.values)) for pencil in (coarse, fine))
-        self.embedding = on_mode(self.rotation, embedding).contiguous()
-        self.coarse, self.fine, self.features = coarse, fine, Combination(basis.inner, matrix)
+            embedding = on_mode(self.rotation, embedding).contiguous()
+            features = Combination(features.inner, on_mode(self.rotation, features.matrix.T).T)
+            coarse, fine = coarse.diagonalised(), fine.diagonalised()
+        self.embedding, self.coarse, self.fine, self.features = embedding, coarse, fine, features
 
 
 class Levels:
@@ -84,10 +80,12 @@ class Levels:
 
     @cached_property
     def _axes(self) -> list[_Axis]:
-        build = partial(_Axis, symmetric=self.form.symmetric)
-        return shared(
-            build, self.fine.bases, self.embeddings, self.coarse.pencils, self.fine.pencils
+        # Turning takes matrices for each axis, which many different ones cannot afford.
+        build = partial(_Axis, turned=self.form.symmetric and len(set(self.fine.pencils)) <= 24)
+        free = shared(
+            lambda own: Combination(own.inner, own.matrix[:, : own.free]), self.fine.bases
         )
+        return shared(build, free, self.embeddings, self.coarse.pencils, self.fine.pencils)
 
     def rotated(self, load: Train) -> Train:
         """A load on the free functions, as ``summed`` takes it."""

@@ -80,7 +80,7 @@ class Elements:
         matrix = legendre.transfer(richer.partition, raised, profile)
         blocks, tails = _tails(profile if matrix is None else matrix @ profile, own, raised)
         # What an element lacks in energy pollutes the whole solution, by its square.
-        slopes = legendre.projection(raised, raised, order=1) @ torch.cat(blocks)
+        slopes = legendre.projection(raised, raised, order=1) @ torch.cat(list(blocks))
         errors = tails + (tails * np.array(own.degrees) ** 1.5 / own.widths) ** 2 / (
             float(slopes.square().sum()) + 10 * float(profile.square().sum())
         )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 
 import torch
@@ -16,11 +16,11 @@ from tnpde.core.functions.separated import Separated
 from tnpde.core.spaces.basis import Basis
 from tnpde.core.spaces.box import Face, Groups
 from tnpde.core.tensors.operators import SparseCore
-from tnpde.core.tensors.pencils import Pencil
+from tnpde.core.tensors.pencils import Affine, Pencil
 from tnpde.core.tensors.plans import shared
 from tnpde.core.tensors.rounding import rounded, rounded_sum
 from tnpde.core.tensors.train import Train, on_mode, telescoped
-from tnpde.solver.galerkin.assembly import assemble, pattern
+from tnpde.solver.galerkin.assembly import Label, assemble, pattern, site_matrix
 from tnpde.solver.galerkin.spectrum import Spectrum
 from tnpde.solver.problems.splitting import AxisForm, split
 from tnpde.solver.problems.traces import Trace
@@ -209,18 +209,38 @@ def _on_faces(site: Site, basis: Basis, matrices: dict[Face, Tensor], like: Tens
     return total
 
 
+@lru_cache(maxsize=32)
+def _plain_matrix(factors: tuple[Factor, ...], basis: Basis) -> Tensor:
+    """That of a constant coefficient, which all axes with this basis share."""
+    return site_matrix(Label(None, factors), basis, basis, basis.matrix)[0, :, :, 0]
+
+
+@lru_cache(maxsize=16)
+def _laplacian(basis: Basis) -> Pencil:
+    return Pencil(_plain_matrix((Factor(0, 1, 1),), basis)[: basis.free, : basis.free])
+
+
 def site_pencil(forms: Sequence[AxisForm], basis: Basis) -> Pencil:
     """The one-axis operators of a group, on the free functions of its basis."""
 
     def matrix(terms: list[WeakTerm]) -> Tensor:
-        if not terms:
-            return basis.matrix.new_zeros(basis.free, basis.free)
-        (core,) = assemble(
-            pattern(terms, (tuple(range(basis.dim)),)), [basis], [basis], basis.matrix
-        )
-        total = sum(block.weight * block.entry[0, :, :, 0] for block in core.blocks)
-        return total[: basis.free, : basis.free]  # type: ignore[index]
+        total = basis.matrix.new_zeros(basis.size, basis.size)
+        for weight, _, factors in (term for term in terms if term.coefficient is None):
+            total.add_(_plain_matrix(factors, basis), alpha=weight)
+        if varying := [term for term in terms if term.coefficient is not None]:
+            whole = pattern(varying, (tuple(range(basis.dim)),))
+            for block in assemble(whole, [basis], [basis], basis.matrix)[0].blocks:
+                total.add_(block.entry[0, :, :, 0], alpha=block.weight)
+        return total[: basis.free, : basis.free]
 
     terms = [term.moved(axis) for axis, form in enumerate(forms) for term in form.terms]
     weight = forms[0].weight if len(forms) == 1 else None
+    orders = [term.factors[0][1:] if term.coefficient is None else None for term in terms]
+    second, zeroth = (1, 1, None), (0, 0, None)
+    if basis.dim == 1 and weight is None and second in orders and set(orders) <= {second, zeroth}:
+        sums = (
+            sum(t.weight for t, o in zip(terms, orders, strict=True) if o == own)
+            for own in (second, zeroth)
+        )
+        return Affine(_laplacian(basis), *sums)
     return Pencil(matrix(terms), weight and matrix([weight]))

@@ -163,7 +163,7 @@ def run(
 ) -> History:
     """Step until done. However it ends, the model is left at its best validation."""
     steps, patience = stepper.steps if steps is None else steps, patience or stepper.patience
-    if (kept := keeper and keeper.read()) is not None:
+    if keeper is not None and (kept := keeper.read()) is not None:
         history, best, waited = _resumed(cast(Resumable, stepper), kept)
         steps = len(history) if history.stopped != "steps" else steps
     else:

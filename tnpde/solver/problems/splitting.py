@@ -20,9 +20,16 @@ class AxisForm:
     terms: list[WeakTerm] = field(default_factory=list)
     weight: WeakTerm | None = None
 
+    @property
+    def scale(self) -> float:
+        """About the size of the diffusion."""
+        return sum(abs(term.weight) for term in self.terms if term.factors[0].test)
+
     def extremes(self, trial: int, test: int) -> tuple[float, float]:
         """About the least and the greatest coefficient of the terms with these derivatives."""
         terms = [term for term in self.terms if term.factors[0][1:] == (trial, test, None)]
+        if all(term.coefficient is None for term in terms):
+            return (total := sum(term.weight for term in terms)), total
         nodes = (c.partitions[0].rule[0] for _, c, _ in terms if c is not None)
         points = torch.from_numpy(np.concatenate([np.linspace(0, 1, 33), *nodes])[:, None])
         values = np.zeros(len(points))

@@ -1,0 +1,136 @@
+"""tnpde beside torchTT's C++ AMEn, on three problems.
+
+torchTT solves a linear system, and leaves the discretisation to its user. It is given the best
+that we know: Galerkin matrices in the eigenfunctions of the Laplacian, on one element or on a
+mesh graded to both ends, with the operator and the load as exact trains. Its time is that of
+``amen_solve`` alone. Ours includes set-up, refinement and the error estimate.
+"""
+
+import multiprocessing
+from itertools import product
+
+import numpy as np
+import torch
+import torchtt
+
+import tnpde as tn
+from benchmarks.reports.figures import front, panels, save
+from benchmarks.reports.table import header, row, timed, wanted
+from tests.support import catalogue
+from tests.support.references import torsion, true_error
+from tnpde.core.functions.cross import Request
+from tnpde.core.functions.fields import as_field
+from tnpde.core.limits import Deadline
+from tnpde.core.spaces.partition import Partition
+from tnpde.core.tensors.rounding import rounded
+from tnpde.core.tensors.train import Train
+from tnpde.solver.galerkin.adaptive import Solver
+from tnpde.solver.galerkin.meshes import Elements
+
+PATIENCE = 40  # seconds for one of the peer's runs
+
+
+def constant_source(dim):
+    box = tn.Box([(0, 1)] * dim)
+    return tn.PDE(box), 1, torsion(box)
+
+
+def sines():
+    problem = tn.problems.sines(100)
+    return problem.pde, problem.source, problem.solution
+
+
+def graded(degree, levels):
+    steps = 0.2 ** np.arange(1, levels + 1)
+    return Elements(Partition.at([*steps, *(1 - steps)], degree))
+
+
+def _peer(job, mesh, eps, preconditioner, results):
+    pde, source, exact = JOBS[job][0]()[:3]
+    solver = Solver(pde, 1e-10, None, torch.device("cpu"), 0, Deadline())
+    system = solver.hierarchy.system([graded(*mesh)] * pde.box.dim)
+    (load,) = system.load(as_field(source, pde.box, "g").separated(Request())).volume
+    cores, log_scale = rounded(load, 1e-13).plain()
+    eye = torch.eye(system.free[0], dtype=torch.float64)
+    operator, right = (
+        torchtt.TT([core.dense(eye) for core in system.operator]),
+        torchtt.TT([c.contiguous() for c in cores]),
+    )
+    torch.manual_seed(0)
+    options = {"nswp": 40, "x0": right, "eps": eps, "preconditioner": preconditioner}
+    solution, seconds = timed(torchtt.solvers.amen_solve, operator, right, **options)
+    results.put(
+        (seconds, true_error(system.function(Train.of(solution.cores, log_scale)), exact, 1000))
+    )
+
+
+def peer(*settings):
+    """In a process of its own, since C++ cannot be interrupted."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["benchmarks.peers.trains"])
+    process = context.Process(target=_peer, args=(*settings, results := context.Queue()))
+    process.start()
+    process.join(PATIENCE)
+    process.kill()
+    return None if results.empty() else results.get()
+
+
+MESHES = [(32, 0), (64, 0), (6, 2), (8, 3)]
+JOBS = {  # the problem, our tolerances, and the peer's degrees and levels, and its eps
+    "-Δu = 1, d = 10": (
+        lambda: constant_source(10),
+        (1e-3, 1e-5, 1e-7, 1e-9),
+        MESHES,
+        (1e-3, 1e-5),
+    ),
+    "-Δu = 1, d = 50": (
+        lambda: constant_source(50),
+        (1e-2, 1e-4, 1e-6, 1e-8),
+        MESHES,
+        (1e-3, 1e-5),
+    ),
+    "coupled coefficients, d = 10": (
+        catalogue.coupled,
+        (1e-2, 1e-4, 1e-6, 1e-9),
+        [(6, 0), (8, 0), (12, 0)],
+        (1e-5, 1e-8, 1e-11),
+    ),
+    "sines, d = 100": (
+        sines,
+        (1e-3, 1e-6, 1e-9, 1e-12),
+        [(17, 0), (21, 0), (25, 0)],
+        (1e-8, 1e-12),
+    ),
+}
+
+
+def main():
+    figure, axes = panels(len(JOBS))
+    header("Problem", "Solver", "Settings", "Seconds", "Error")
+    tn.solve(*constant_source(2)[:2])  # the first call in a process pays for imports
+    for (job, (build, tols, meshes, epsilons)), panel in zip(JOBS.items(), axes, strict=True):
+        if not wanted(job):
+            continue
+        ours, theirs = [], []
+        for tol in tols:
+            pde, source, exact = build()[:3]
+            u, seconds = timed(tn.solve, pde, source, tol)
+            ours.append((seconds, true_error(u, exact, 1000)))
+            row(job, "tnpde", f"tol={tol:g}", *ours[-1])
+        for mesh, eps in product(meshes, epsilons):
+            result = peer(job, mesh, eps, "c")
+            theirs += [result] if result else []
+            row(
+                job,
+                "torchTT",
+                f"degree {mesh[0]}, {mesh[1]} levels, eps={eps:g}",
+                *(result or (f"over {PATIENCE}", "")),
+            )
+        front(panel, ours, "tnpde")
+        front(panel, theirs, "torchTT")
+        panel.set(title=job, xlabel="seconds", ylabel="relative L2 error")
+    save(figure, "trains")
+
+
+if __name__ == "__main__":
+    main()
