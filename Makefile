@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench peers
 
 $(READY): setup.cfg pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -24,3 +24,10 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/asv machine --yes
 	$(BIN)/asv run --python=same --show-stderr --set-commit-hash $$(git rev-parse HEAD)
+
+peers: $(READY)
+	$(BIN)/pip install --quiet --constraint constraints.txt --requirement benchmarks/peers/requirements.txt
+	$(BIN)/pip install --quiet --no-build-isolation --no-deps torchtt==0.5.0
+	$(BIN)/python -m benchmarks.peers.trains
+	$(BIN)/python -m benchmarks.peers.networks
+	$(BIN)/python -m benchmarks.peers.moments

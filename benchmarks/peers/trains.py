@@ -2,11 +2,13 @@
 
 torchTT solves a linear system, and leaves the discretisation to its user. It is given the best
 that we know: Galerkin matrices in the eigenfunctions of the Laplacian, on one element or on a
-mesh graded to both ends, with the operator and the load as exact trains. Its time is that of
-``amen_solve`` alone. Ours includes set-up, refinement and the error estimate.
+mesh graded to both ends, with the operator and the load as exact trains, and the load as its
+first guess. Its time is that of ``amen_solve`` alone; the set-up, by our own assembly, is listed
+apart. Our time includes set-up, refinement and the error estimate.
 """
 
 import multiprocessing
+import time
 from itertools import product
 
 import numpy as np
@@ -27,7 +29,7 @@ from tnpde.core.tensors.train import Train
 from tnpde.solver.galerkin.adaptive import Solver
 from tnpde.solver.galerkin.meshes import Elements
 
-PATIENCE = 40  # seconds for one of the peer's runs
+PATIENCE = 30  # seconds for one of the peer's runs
 
 
 def constant_source(dim):
@@ -47,6 +49,7 @@ def graded(degree, levels):
 
 def _peer(job, mesh, eps, preconditioner, results):
     pde, source, exact = JOBS[job][0]()[:3]
+    start = time.perf_counter()
     solver = Solver(pde, 1e-10, None, torch.device("cpu"), 0, Deadline())
     system = solver.hierarchy.system([graded(*mesh)] * pde.box.dim)
     (load,) = system.load(as_field(source, pde.box, "g").separated(Request())).volume
@@ -57,17 +60,22 @@ def _peer(job, mesh, eps, preconditioner, results):
         torchtt.TT([c.contiguous() for c in cores]),
     )
     torch.manual_seed(0)
+    setup = time.perf_counter() - start
     options = {"nswp": 40, "x0": right, "eps": eps, "preconditioner": preconditioner}
     solution, seconds = timed(torchtt.solvers.amen_solve, operator, right, **options)
     results.put(
-        (seconds, true_error(system.function(Train.of(solution.cores, log_scale)), exact, 1000))
+        (
+            seconds,
+            true_error(system.function(Train.of(solution.cores, log_scale)), exact, 1000),
+            setup,
+        )
     )
 
 
 def peer(*settings):
     """In a process of its own, since C++ cannot be interrupted."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["benchmarks.peers.trains"])
+    context.set_forkserver_preload(["tnpde", "torchtt"])
     process = context.Process(target=_peer, args=(*settings, results := context.Queue()))
     process.start()
     process.join(PATIENCE)
@@ -106,7 +114,7 @@ JOBS = {  # the problem, our tolerances, and the peer's degrees and levels, and 
 
 def main():
     figure, axes = panels(len(JOBS))
-    header("Problem", "Solver", "Settings", "Seconds", "Error")
+    header("Problem", "Solver", "Settings", "Seconds", "Error", "Its set-up")
     tn.solve(*constant_source(2)[:2])  # the first call in a process pays for imports
     for (job, (build, tols, meshes, epsilons)), panel in zip(JOBS.items(), axes, strict=True):
         if not wanted(job):
@@ -116,15 +124,15 @@ def main():
             pde, source, exact = build()[:3]
             u, seconds = timed(tn.solve, pde, source, tol)
             ours.append((seconds, true_error(u, exact, 1000)))
-            row(job, "tnpde", f"tol={tol:g}", *ours[-1])
+            row(job, "tnpde", f"tol={tol:g}", *ours[-1], "")
         for mesh, eps in product(meshes, epsilons):
             result = peer(job, mesh, eps, "c")
-            theirs += [result] if result else []
+            theirs += [result[:2]] if result else []
             row(
                 job,
                 "torchTT",
                 f"degree {mesh[0]}, {mesh[1]} levels, eps={eps:g}",
-                *(result or (f"over {PATIENCE}", "")),
+                *(result or (f"over {PATIENCE}", "", "")),
             )
         front(panel, ours, "tnpde")
         front(panel, theirs, "torchTT")

@@ -71,6 +71,7 @@ def bmm_rate(batch, rows, inner, columns):
     first, second = (
         torch.ones(batch, *own, dtype=torch.float64) for own in ((rows, inner), (inner, columns))
     )
+    out = first @ second
     count = max(1, 10**9 // (2 * batch * rows * inner * columns))
     return (
         2e-9
@@ -79,21 +80,21 @@ def bmm_rate(batch, rows, inner, columns):
         * rows
         * inner
         * columns
-        / quickest(lambda: [torch.bmm(first, second).shape for _ in range(count)])
+        / quickest(lambda: [torch.bmm(first, second, out=out) for _ in range(count)])
     )
 
 
 def rates():
-    """The operations counted are those of the products that the formula cannot do without."""
+    """The operations counted are those of the formula's matrix products, as it is written."""
     header("Job", "Rank", "GFLOP/s", "torch.bmm", "Share", "MB of tensors")
-    dim, size, count, box = 10, 32, 10**6, tn.Box([(0, 1)] * 10)
+    dim, size, count, box = 6, 32, 10**6, tn.Box([(0, 1)] * 6)
     own = box.sample(count)
     for rank in (32, 64):
         u = tn.Function.of(box, random_train(dim, size, rank))
         seconds = timed(u, own)[1]
         rate, peer = (
             2e-9 * count * (dim - 2) * size * rank**2 / seconds,
-            bmm_rate(1, 4096, size, rank**2),
+            bmm_rate(1, 2**20 // (size * rank), rank, size * rank),
         )
         row(
             "10⁶ values",
@@ -115,8 +116,9 @@ def rates():
             def work(summed=summed, model=model):
                 return summed(model.branch)
 
-            flops = 2e-9 * (dim - 1) * size * rank * own_rank * (rank + own_rank * (own_rank > 1))
-            rate, peer = flops / quickest(work, 5), bmm_rate(1, rank, size * rank, own_rank)
+            # Each site makes its core from the network's features, and then takes two products.
+            flops = 2e-9 * (dim - 1) * nodes * rank * (size * rank + own_rank * (rank + own_rank))
+            rate, peer = flops / quickest(work, 5), bmm_rate(rank, nodes, size, rank)
             row(
                 f"contraction, source of rank {own_rank}",
                 rank,

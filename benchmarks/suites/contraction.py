@@ -10,7 +10,7 @@ from tnpde.core.functions.cross import Request
 from tnpde.core.functions.fields import as_field
 from tnpde.core.kernels.contraction import Full, Separable
 
-from .memory import peak_array_bytes, peak_bytes
+from .memory import peak_array_bytes, peak_bytes, peak_cuda_bytes
 
 BUDGET = 2**24
 
@@ -73,3 +73,27 @@ class FullContraction(_Contraction):
         self.time_backward(case)
         peaks = (peak(lambda: self.time_backward(case)) for peak in (peak_bytes, peak_array_bytes))
         return sum(peaks) / BUDGET
+
+
+class OnCuda:
+    """Both contractions with their backward pass. asv skips this where there is no card."""
+
+    param_names: ClassVar = ["contraction"]
+    params: ClassVar = [["separable", "full"]]
+
+    def setup(self, name):
+        if not torch.cuda.is_available():
+            raise NotImplementedError
+        self.suite = SeparableContraction() if name == "separable" else FullContraction()
+        self.suite.setup(self.suite.base)
+        self.suite.branch.cuda()
+        self.time_backward(name)
+
+    def time_backward(self, name):
+        self.suite.time_backward(self.suite.base)
+        torch.cuda.synchronize()
+
+    def track_cuda_bytes(self, name):
+        return peak_cuda_bytes(lambda: self.time_backward(name))
+
+    track_cuda_bytes.unit = "bytes"

@@ -3,6 +3,7 @@
 import tracemalloc
 from itertools import accumulate
 
+import torch
 from torch.profiler import ProfilerActivity, profile
 
 
@@ -15,6 +16,16 @@ def peak_bytes(work):
     events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())
     return max(accumulate(event.nbytes() for event in events), default=0)
+
+
+def peak_cuda_bytes(work):
+    """The same on the CUDA device."""
+    torch.cuda.synchronize()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    work()
+    torch.cuda.synchronize()
+    return torch.cuda.max_memory_allocated() - before
 
 
 def peak_array_bytes(work):

@@ -2,6 +2,8 @@
 
 import numpy as np
 import pytest
+import scipy.stats
+import skfem
 import sympy as sp
 import tensorly
 import torch
@@ -10,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 import tnpde as tn
 from tests.support.catalogue import cube
+from tnpde.core.functions.fields import as_field
 
 BOX, (x, y) = cube(2)
 POINTS = [[0.3, 0.6], [0.8, 0.1]]
@@ -23,7 +26,7 @@ def everything(device=None):
     G = tn.learn(plain, [x * y, sp.sqrt(1 + x + y)], **options)
     values = [u(POINTS), (u * v + u).grad(POINTS)[:, 0], v.integral()[None], G(x * y)(POINTS)]
     values.append(tn.green(plain, **options).kernel(POINTS, POINTS[::-1]))
-    for optimizer in (tn.GaussNewton(), torch.optim.SGD):
+    for optimizer in (tn.GaussNewton(), torch.optim.SGD, tn.NaturalGradient()):
         model = tn.DecGreenNetTT(BOX, hidden=[3])
         tn.train(
             model,
@@ -33,7 +36,33 @@ def everything(device=None):
             device=device,
         )
         values.append(model(POINTS, x).detach())
-    return torch.cat(values)
+    return torch.cat([*values, *beyond_linear(options), *with_parameters(options)])
+
+
+def beyond_linear(options):
+    line, k = tn.Box([(0, 1)]), sp.Symbol("k")
+    yield tn.evolve(tn.PDE(BOX, advection=[1, 0]), x * y, 0.1, **options).at(0.05)(POINTS)
+    yield tn.evolve(tn.PDE(BOX), x, 0.1, 1, **options).at(0.1)(POINTS)
+    pde = tn.PDE(line, 1 + tn.t, bc=tn.Neumann(), nonlinearity=sp.sin)
+    yield tn.evolve(pde, 1, 9, **options).at(1)([[0.5]])
+    yield tn.eigs(tn.PDE(BOX, reaction=9 * x * y), 2, **options)[0]
+    yield tn.solve(tn.PDE(BOX, nonlinearity=lambda u: u**3), 9, **options)(POINTS)
+    with torch.enable_grad():
+        number = torch.from_numpy(np.ones(1)).to(options["device"]).requires_grad_()
+        u = tn.solve(tn.PDE(BOX, k + x * y, [1, 0]), 1, values={k: number}, **options)
+        yield torch.autograd.grad(u(POINTS).sum() + u.norm() + (u * u).integral(), number)[0]
+
+
+def with_parameters(options):
+    parameters = tn.Parameters([scipy.stats.norm(), scipy.stats.uniform()])
+    a, b = parameters.symbols
+    for domain in (tn.Box([(0, 1)]), tn.Mesh(skfem.MeshLine())):
+        pde = tn.PDE(domain, sp.exp(a * x / 4) + b, bc=tn.Dirichlet(b), parameters=parameters)
+        for method in (None, tn.NaturalGradient()):
+            u = tn.solve(pde, 9, method=method, **options)
+            yield from (u.variance()([[0.5]]), u.sobol().total, (u * u + u).integral()[None])
+    method = tn.NaturalGradient([[0], [1]])
+    yield tn.fit(lambda p: p.sum(1).cos(), parameters, method=method, **options)(POINTS)
 
 
 class OneDevice(TorchDispatchMode):
@@ -63,6 +92,52 @@ def test_no_global_state_changes_and_results_repeat():
 def test_no_tensor_is_made_on_the_default_device():
     with torch.device("meta"), OneDevice():
         assert everything("cpu").isfinite().all()
+
+
+class NeverWaits(TorchDispatchMode):
+    """These operations bring a value from the device to the host, or the other way."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        assert not any(
+            name in str(function)
+            for name in ("local_scalar", "nonzero", "lift_fresh", "aten.equal")
+        ), function
+        return function(*args, **(kwargs or {}))
+
+
+def test_a_contraction_never_waits_for_the_host():
+    model = tn.DecGreenNetTT(BOX)
+    summed = model.prepare(as_field(sp.sin(x + y), BOX, "g"))
+    first = summed(model.branch)
+    with NeverWaits():
+        second = summed(model.branch)
+        second.sum().backward()
+    assert torch.equal(first, second)
+
+
+@pytest.mark.parametrize("optimizer", [None, tn.GaussNewton(), tn.NaturalGradient()])
+def test_float32_trains(optimizer):
+    problem = tn.problems.bubble()
+    model = tn.DecGreenNetTT(BOX).float()
+    tn.train(model, problem.pde, [problem.source], method=tn.Training(optimizer, steps=25))
+    assert model(POINTS, problem.source).dtype == torch.float32
+    assert problem.errors(lambda points: model(points, problem.source))[1] < 3e-3
+
+
+def test_float32_evaluates_within_its_estimate_and_refuses_what_it_cannot_reach():
+    u = tn.solve(tn.PDE(cube(50)[0]), 1, 1e-8)
+    single, points = u.to(torch.float32), u.box.sample(500)
+    assert single(points).dtype == single.grad(points[:1]).dtype == torch.float32
+    assert (
+        1e-8 < (single(points) - u(points)).norm() / u(points).norm() < single.error_estimate < 1e-4
+    )
+    with pytest.raises(tn.AccuracyError, match="float32"):
+        tn.train(
+            tn.DecGreenNetTT(BOX).float(),
+            tn.PDE(BOX),
+            [1],
+            method=tn.Training(tn.Alternating(1e-8)),
+        )
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

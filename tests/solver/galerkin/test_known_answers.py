@@ -13,7 +13,7 @@ from tests.support.catalogue import (
     measured_error,
     thin_layers,
 )
-from tests.support.generated import generated
+from tests.support.generated import KINDS, checked, generated
 from tests.support.references import flux, true_error
 from tnpde.core.spaces.features import Fourier
 
@@ -37,6 +37,13 @@ def test_the_catalogue(name):
 def test_generated_problems(seed):
     case = generated(seed)
     check(case, case.tol)
+
+
+@pytest.mark.parametrize("seed", range(1000, 1005))
+@pytest.mark.parametrize("kind", KINDS[1:])
+def test_generated_problems_of_the_other_kinds(kind, seed):
+    case = generated(seed, kind)
+    assert max(checked(case)) <= case.tol
 
 
 def test_data_that_disagree_at_a_corner_hold_on_each_face():

@@ -256,6 +256,7 @@ def multiply(parts: Sequence[Separated]) -> Separated:
     a, b = a.single, b.single
     if a.axes[-1] < b.axes[0]:
         train = Train(a.train.cores + b.train.cores, a.train.log_weights + b.train.log_weights)
+        error = math.hypot(a.error, b.error)  # on different axes, what is cut off is orthogonal
         return Separated(a.axes + b.axes, a.partitions + b.partitions, train, error)
     axes = sorted({*a.axes, *b.axes})
     a, b = a.over(axes), b.over(axes)

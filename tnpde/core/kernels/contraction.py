@@ -25,7 +25,7 @@ _SMALL_GRID = 2**18  # points; summing them is quicker than a cross approximatio
 
 class Separable:
     """The sweep of the paper's Theorem 1, for a source that is a product, a sum of products or
-    a train. It takes O(d) time, and without gradients O(p r²) memory."""
+    a train. It takes O(d) time, and without gradients memory for one site."""
 
     def __init__(self, source: Separated, grid: Grid) -> None:
         self.grid = grid
@@ -50,8 +50,12 @@ class Separable:
         like = train.log_scale
         grid, sources, logs = self._on(like)
         tail = like.new_ones(len(logs), 1, 1)
-        for core, values in zip(train.cores_backwards(grid), sources[::-1], strict=True):
-            tail, log = normalized(contract("rps,kapb,ksb->kra", core, values, tail))
+        for (features, head), values in zip(
+            train.factors_backwards(grid), sources[::-1], strict=True
+        ):
+            # The sum over the nodes comes first, so the core on the grid is never made.
+            moments = features.T @ values
+            tail, log = normalized(contract("rns,kanb,ksb->kra", head, moments, tail))
             logs = logs + log
         mantissa, log = log_sum(tail[:, :, 0].T, logs)
         return (mantissa * (log + train.log_scale).exp()).to(like)

@@ -114,15 +114,19 @@ class NeuralTrain(nn.Module):
                 jets = together([networks[site] for site in batch]).jet(x, wanted)
                 yield from zip(batch, jets.unbind(1), strict=True)
 
-    def cores_backwards(self, grid: Grid) -> Iterator[Tensor]:
-        """The cores ``(r, p, s)`` on a grid, one at a time from the last. They lack the scale."""
+    def factors_backwards(self, grid: Grid) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each site's features ``(p, n)`` on a grid and its head, one at a time from the last."""
         if grid.groups != self.groups:
             raise ValueError(f"The grid has the groups {grid.groups}, but the train {self.groups}.")
         heads = list(self.heads)
         for site, features in self._backwards(
             lambda k: grid.rules[k].nodes.to(heads[0]), lambda k: ((),)
         ):
-            yield features[0] @ heads[site]
+            yield features[0], heads[site]
+
+    def cores_backwards(self, grid: Grid) -> Iterator[Tensor]:
+        """Their products, the cores ``(r, p, s)``. They lack the scale."""
+        return (features @ head for features, head in self.factors_backwards(grid))
 
     def to_tensorly(self, grid: Grid) -> Any:
         """The values on a grid as a ``TTTensor``, with the open leg first. Gradients pass."""

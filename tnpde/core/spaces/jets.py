@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -61,7 +60,8 @@ class Jet:
             (axes.index(min(own)), axes.index(max(own))) for own in derivatives if len(own) == 2
         }
         shape = (*[1] * (x.ndim - 1), x.shape[-1])
-        first = x.new_tensor(np.eye(x.shape[-1])[list(axes)]).view(len(axes), *shape)
+        eye = torch.diag(x.new_ones(x.shape[-1])) if axes else x.new_zeros(0, x.shape[-1])
+        first = (eye[list(axes)] if axes else eye).view(len(axes), *shape)
         return cls(x, first, x.new_zeros(len(pairs), *shape), axes, tuple(sorted(pairs)))
 
     def linear(self, function: Callable[[Tensor], Tensor], bias: Tensor | float = 0.0) -> Jet:

@@ -7,21 +7,21 @@ from torch import Tensor
 
 from tnpde.core.tensors.train import Train, log_sum, normalized
 
-CHUNK_BYTES = 2**22  # of one site's intermediate, which then stays in the cache
+CHUNK_BYTES = 2**23  # of one site's intermediate, which then stays in the cache
 
 
 def chunk_rows(train: Train) -> int:
     """How many points to evaluate at a time."""
     shapes = {core.shape for core in train.cores}
-    widest = max(max(k * r * (min(n, s) if k == 1 else s), n) for k, r, n, s in shapes)
+    widest = max(max(k * s * (min(n, r) if k == 1 else r), n) for k, r, n, s in shapes)
     return max(256, (CHUNK_BYTES if train.device.type == "cpu" else 2**28) // (8 * widest))
 
 
 def _step(state: Tensor, values: Tensor, core: Tensor) -> Tensor:
     """``(N, K, r), (N, n), (K, r, n, s) -> (N, K, s)``, through the smaller intermediate."""
     terms, r, n, s = core.shape
-    if terms == 1 and r > 1 and n <= 2 * s:
-        return ((state.mT * values[:, None]).flatten(1) @ core.reshape(r * n, s))[:, None]
+    if terms == 1 and r > 1 and n <= 2 * r:
+        return values[:, None] @ (state[:, 0] @ core.reshape(r, n * s)).view(-1, n, s)
     matrices = torch.tensordot(values, core, ([1], [2]))  # (N, K, r, s)
     if r > 8:
         return (state[:, :, None] @ matrices)[:, :, 0]

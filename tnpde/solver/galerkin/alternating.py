@@ -274,9 +274,10 @@ def solve(
     limits = list(map(min, max_ranks, affordable))
     sweeper = kind(equations, rounded(guess, max_ranks=limits), limits, seed)
     best, train, changes, obstacle = math.inf, guess, [math.inf] * 6, None
+    strictness = 1.0
     for _ in range(_MAX_SWEEPS):
         # While the changes are large, the ranks need not serve the final accuracy.
-        working = max(tol, min(changes[-1], near) * 1e-4)
+        working = max(tol, min(changes[-1], near) * 1e-4) * strictness
         change = sweeper.sweep(working, deadline)
         if deadline.passed:
             return Outcome(train, best, deadline.complaint)
@@ -300,6 +301,9 @@ def solve(
                 obstacle = (
                     f"bond {bond} reached the memory limit at rank {limits[bond - 1]}. Loosen tol"
                 )
+        elif stalled and change < 1e3 * working and strictness > 0.01 and working > 1e-13:
+            # Near a singular operator, each truncation comes back magnified.
+            strictness, changes = strictness / 10, [math.inf] * 6 + changes[-1:]
         elif min(changes[-6:]) > 0.7 * min(changes[:-6]):
             break
         if obstacle:

@@ -69,6 +69,8 @@ class _Matrix:
         return values
 
     def contrast(self, nodes: Mapping[int, np.ndarray], what: str) -> float:
+        if not self.axes and self.size == 1 and self(np.empty((1, 0))).item() > 0:
+            return 1.0
         rng, laws = np.random.default_rng(0), self.box.laws_of(self.axes)
         count = int(np.clip(1e6 // (self.size**2 + len(self.axes)), 2, 1000)) if self.axes else 1
         likely = quantiles(laws, scatter(rng, count, len(self.axes)))
