@@ -1,7 +1,7 @@
 """The verbs that keep the accuracy contract.
 
 ``tol`` is the relative L2 error against the true solution of the PDE. Each verb meets it or
-raises ``AccuracyError``. ``progress`` is by default shown on a terminal only, and ``seed`` fixes
+raises ``AccuracyError``. ``progress`` is by default not shown in a log, and ``seed`` fixes
 the samples that approximate and validate fields, and the networks' initial weights. ``values``
 gives numbers to further symbols in the fields; where they are tensors, gradients flow to them.
 """

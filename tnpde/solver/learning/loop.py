@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -117,8 +118,10 @@ Callback = Callable[[History], Any]
 
 
 def progress_bar(progress: bool | None, total: int | None, name: str) -> tqdm:
-    """A bar that by default shows only on a terminal, and only for work that takes a while."""
-    disable = None if progress is None else not progress
+    """A bar that by default shows only on a terminal or in a notebook, and only for work that
+    takes a while."""
+    notebook = "ipykernel" in sys.modules  # whose output is no terminal
+    disable = (False if notebook else None) if progress is None else not progress
     return tqdm(total=total, desc=name, disable=disable, leave=False, delay=0 if progress else 1)
 
 
