@@ -1,6 +1,6 @@
 """tnpde's neural cores beside DeepXDE, which gets ten times our time, and then up to a minute.
 
-DeepXDE has a 3 by 32 network in float64, with the boundary values built in. It takes Adam steps
+DeepXDE has a 3 by 32 network in float64, with zero boundary values built in. It takes Adam steps
 for a third of its time and L-BFGS steps for the rest; the better of two activations counts.
 """
 
@@ -59,18 +59,23 @@ def peer(pde, exact, source, activation, seconds):
         )
     else:
         network.apply_output_transform(lambda x, u: (1 - x**2).prod(1, True) * u)
+        network.apply_feature_transform(lambda x: 8 * x)  # so that it starts with short waves
 
     def residual(x, u):
         return sum(dde.grad.hessian(u, x, i=k, j=k) for k in range(box.dim)) + source(x)
 
     data = dde.data.PDE(
-        geometry, residual, conditions, num_domain=1000, num_boundary=500 * len(conditions)
+        geometry,
+        residual,
+        conditions,
+        num_domain=1000 if conditions else 4000,
+        num_boundary=500 * len(conditions),
     )
     model, weights = dde.Model(data, network), [1] + [100] * len(conditions)
     model.compile("adam", lr=3e-3, loss_weights=weights, verbose=0)
     while time.perf_counter() - start < seconds / 3:
         model.train(iterations=10, verbose=0)
-    dde.optimizers.config.set_LBFGS_options(maxiter=10)
+    dde.optimizers.config.LBFGS_options.update(maxiter=10, iter_per_step=10, fun_per_step=15)
     model.compile("L-BFGS", loss_weights=weights, verbose=0)
     while time.perf_counter() - start < seconds:
         model.train(verbose=0)

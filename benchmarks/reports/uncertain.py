@@ -81,7 +81,7 @@ def energy():
 
         def solve(options=options):
             try:
-                return tn.solve(pde, 1, 1e-3, method=tn.NaturalGradient(**options))
+                return tn.solve(pde, 1, 1e-3, method=tn.NaturalGradient(time_limit=100, **options))
             except tn.AccuracyError as error:
                 return error.best
 

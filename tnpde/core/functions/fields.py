@@ -33,6 +33,7 @@ class Field(ABC):
     name: str
     axes: tuple[int, ...]
     key: Hashable  # equal for fields that are the same function
+    blur = 0.0  # the relative error up to which its separated form stands for it
     _kept: tuple[float, Separated] | None = None
 
     @abstractmethod

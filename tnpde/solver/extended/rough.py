@@ -12,13 +12,12 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from tnpde.core.functions.cross import Request
+from tnpde.core.functions.cross import Request, cross
 from tnpde.core.functions.fields import Field, Values
 from tnpde.core.functions.function import Function
 from tnpde.core.functions.separated import Separated, relative_error
 from tnpde.core.limits import AccuracyError
 from tnpde.core.spaces.box import Box
-from tnpde.core.spaces.partition import Partition
 from tnpde.core.tensors.profiles import profiles
 from tnpde.solver.galerkin.meshes import seeing
 from tnpde.solver.problems.pde import PDE
@@ -41,27 +40,27 @@ class Blurred(Field):
 
     def bound(self, box: Box, values: Values) -> Field:
         field = self.field.bound(box, values)
-        return self if field is self.field else Blurred(field, self.blur)
+        return self if field is self.field else blurred(field, self.blur)
 
     @property
     def stray(self) -> set:
         return self.field.stray
 
     def _separate(self, request: Request) -> Separated:
-        own = self.field._separate(
-            replace(request, tol=self.blur)
-        )  # not a finer attempt that failed
+        # The whole is crossed at once: its parts may be rougher than it is.
+        request, starts = replace(request, tol=self.blur), self.box.whole(self.axes)
+        own = cross(self.sample, self.axes, starts, request, self.field.hints())
         if own.error > 1.5 * self.blur or own.is_zero:
             return own
         # Cut to smooth functions, it loses most of its rank as well.
-        starts = (Partition(law=part.law) for part in own.partitions)
-        columns = zip(starts, own.partitions, profiles(own.train), strict=True)
+        columns = zip(self.box.whole(own.axes), own.partitions, profiles(own.train), strict=True)
         own = own.projected([seeing(start, {part: c}, self.blur / 2) for start, part, c in columns])
         return replace(own.rounded(self.blur / 3), error=0.0)
 
 
 def blurred(field: Field, blur: float) -> Field:
-    return field if not field.stray and field.is_separable else Blurred(field, blur)
+    plain = not field.stray and (field.is_separable or len(field.axes) < 2)
+    return field if plain else Blurred(field, blur)
 
 
 def with_blurred_data(pde: PDE, blur: float) -> PDE:

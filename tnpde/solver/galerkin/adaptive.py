@@ -161,7 +161,7 @@ class Refinement:
         if solver.form.worst[0] > 10 * tol:
             raise self._too_rough(*solver.form.worst[::-1])
         for function, _, name in (*solver.form.values, *solver.form.fluxes):
-            if function.error > max(10 * tol, 1e-3):
+            if function.error > max(1e4 * solver.data_tol, 1e-3):
                 raise self._too_rough(name, function.error)
         source, meshes = self._prepared(solver.meshes)
         if self._is_zero(source):

@@ -10,7 +10,7 @@ import numpy as np
 from tnpde.core.functions.fields import Field
 from tnpde.core.limits import MAX_UNKNOWNS, Deadline
 from tnpde.core.spaces.mesh import Mesh
-from tnpde.solver.galerkin.adaptive import SAFETY, Report
+from tnpde.solver.galerkin.adaptive import RESONANCE, SAFETY, Report
 from tnpde.solver.meshed.spaces import FiniteElements
 
 _FIRST_CELLS = 200  # so that the first quadrature is a fair sample of the fields
@@ -123,5 +123,5 @@ def refine(
         part, wide = 0.8 if errors[-1] > 3 * tol else 0.6, _widths(pair.mesh) > _SMALLEST
         marked = np.union1d(*(_marked(own * wide, part) for own in shares))
         if (finer := Pair(pair.mesh.refined(marked), tol)).too_large:
-            return Refined(pair, fine, errors[-1], limit)
+            return Refined(pair, fine, errors[-1], RESONANCE if errors[-1] > 1 else limit)
         pair = finer

@@ -36,7 +36,7 @@ def separated_traces(data: Sequence[FaceField], request: Request) -> list[Trace]
             traces.append(Trace(field.separated(request), faces, field.name))
             continue
         points, values = _samples(FaceField(field, faces), request.seed)
-        if len(faces) > 6:
+        if len(faces) > 6 or (field.blur and len(faces) > 1):
             whole = _whole(FaceField(field, faces), points, values, request)
             if whole is not None:
                 traces.append(Trace(whole, faces, field.name))
@@ -46,7 +46,10 @@ def separated_traces(data: Sequence[FaceField], request: Request) -> list[Trace]
         inside = field.sample(inner, check=False)
         size = np.median(abs(inside[np.isfinite(inside)])) if np.isfinite(inside).any() else 0.0
         floored = replace(request, floor=1e-15 * min(size, 1e15 * abs(values).max()))
-        traces += [Trace(field.held(dict([f])).separated(floored), [f], field.name) for f in faces]
+        for face in faces:
+            traces.append(Trace(field.held(dict([face])).separated(floored), [face], field.name))
+            if traces[-1].function.error > max(1e4 * request.tol, 1e-3):
+                return traces  # the solver will refuse this, so the other faces can wait
     return [trace for trace in traces if not trace.function.is_zero]
 
 
@@ -73,6 +76,8 @@ def _whole(
     fitted = whole.over(given.field.axes)(torch.from_numpy(points)).numpy()
     size = max(abs(values).max(), math.exp(min(whole.log_norm, 700)) * 1e-2) or 1.0
     misfit = abs(fitted - values).max() / size
-    if misfit > max(10 * request.tol, 1e-12) or whole.error > max(request.tol, 1e-11):
+    if misfit > max(10 * request.tol, 1e-12, 30 * given.field.blur) or whole.error > max(
+        request.tol, 1e-11
+    ):
         return None
     return whole

@@ -150,9 +150,10 @@ class SampledFit(Fit):
             line[:, axis] = nodes
             column = basis(nodes) @ (weights * self._evaluated(line))
             tails = column.flip(0).square().cumsum(0).flip(0).sqrt()
-            if tails[-3] < 0.02 * tails[1] or self._count > self.budget / 3:
+            level = 0.02 * tails[1] + 1e-12 * tails[0]  # of what varies, or else rounding error
+            if tails[-3] < level or self._count > self.budget / 3:
                 break
-        return column[: max(2, int((tails > 0.02 * tails[1] / len(pivot) ** 0.5).sum()))]
+        return column[: max(2, int((tails > level / len(pivot) ** 0.5).sum()))]
 
     def _start_of(self, model: TensorNetwork) -> TensorNetwork:
         """The best combination of the constant, and of the product and the sum that interpolate
