@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from tnpde.core.limits import AccuracyError
+from tnpde.core.spaces.mesh import Mesh
 from tnpde.io.records import Kind, kind
 from tnpde.solver.api.green import Green, LearnedGreen
 from tnpde.solver.api.methods import Galerkin, Prepared
@@ -15,7 +16,7 @@ from tnpde.solver.extended.gradients import Bindings
 from tnpde.solver.extended.marching import Leg, State
 from tnpde.solver.extended.rough import Blurred, Successive
 from tnpde.solver.extended.slabs import Slab
-from tnpde.solver.extended.trajectory import Trajectory
+from tnpde.solver.extended.trajectory import MeshTrajectory, Trajectory
 from tnpde.solver.galerkin.adaptive import Solver
 from tnpde.solver.galerkin.families import Neural
 from tnpde.solver.galerkin.levels import Tuning
@@ -104,7 +105,8 @@ def _trajectory(
     last: Any,
     **problem: Any,
 ) -> Trajectory:
-    own = Trajectory(**problem, settings=partial(method.settings, _CPU, seed))
+    type_ = MeshTrajectory if isinstance(problem["pde"].domain, Mesh) else Trajectory
+    own = type_(**problem, settings=partial(method.settings, _CPU, seed))
     own.aim, own.legs, own.extra, own.last = aim, legs, extra, last
     if kernel:
         own.kernel = own.settings().solver(own.pde.bound({}).altered(steady=False), own.tol)
@@ -143,5 +145,5 @@ KINDS = (
     *map(_dataclass, (State, Slab, Leg, Progress)),
     Kind("History", (History,), _history_parts, _history),
     Kind("Green", (Green, LearnedGreen), _green_parts, _green),
-    Kind("Trajectory", (Trajectory,), _trajectory_parts, _trajectory),
+    Kind("Trajectory", (Trajectory, MeshTrajectory), _trajectory_parts, _trajectory),
 )

@@ -19,7 +19,7 @@ from tnpde.solver.api.arguments import check_device, check_pde
 from tnpde.solver.api.methods import Galerkin
 from tnpde.solver.extended.eigenpairs import lowest
 from tnpde.solver.extended.gradients import Bindings, Differences
-from tnpde.solver.extended.trajectory import Trajectory
+from tnpde.solver.extended.trajectory import MeshTrajectory, Trajectory
 from tnpde.solver.learning.loop import reporting
 from tnpde.solver.meshed.eigenpairs import lowest_on_mesh
 from tnpde.solver.problems.pde import PDE
@@ -64,8 +64,9 @@ def evolve(
         check_device(device),
         _galerkin(method, "evolve"),
     )
-    if isinstance(pde.domain, Mesh):
-        raise ValueError("evolve takes a PDE on a Box, not on a Mesh.")
+    if isinstance(pde.domain, Mesh) and pde.box.random:
+        raise ValueError("On a Mesh, evolve takes no random parameters. Bind each with values=.")
+    kind = MeshTrajectory if isinstance(pde.domain, Mesh) else Trajectory
     if (
         isinstance(t_end, bool | str)
         or not hasattr(t_end, "__float__")
@@ -83,7 +84,7 @@ def evolve(
         first.check_symbols()
         with reporting(progress, "evolve") as report:
             settings = partial(own.settings, where, seed, report)
-            return Trajectory(
+            return kind(
                 pde.substituted(numbers),
                 first,
                 right.bound(box, numbers),

@@ -6,30 +6,17 @@ import numpy as np
 import sympy as sp
 import torch
 
-from tnpde.core.functions import expressions
 from tnpde.core.functions.cross import Request, cross
 from tnpde.core.functions.fields import BlackBox, Expression, Field, Stored, separated_source
 from tnpde.core.functions.function import Function
 from tnpde.core.functions.separated import Separated, add, multiply
 from tnpde.core.spaces.box import Box
 from tnpde.core.spaces.partition import Partition
-from tnpde.solver.problems.nonlinearity import U
+from tnpde.solver.problems.nonlinearity import Nonlinearity, U
 from tnpde.solver.problems.pde import PDE
 from tnpde.solver.problems.terms import Part
 
 _PRODUCT_RANK = 300  # past this, cross approximation is the quicker
-
-
-class Undefined(Exception):
-    """The nonlinearity has no finite value at an iterate."""
-
-
-def _values(expr: sp.Expr, box: Box, points: np.ndarray, u: np.ndarray) -> np.ndarray:
-    columns = dict(zip(box.x, points.T, strict=True)) | {U: u}
-    values = expressions.evaluate(expr, columns) + 0 * u
-    if not (finite := abs(values) < 1e150).all():
-        raise Undefined(f"the nonlinearity is not finite at u={u[finite.argmin()]:.6g}")
-    return values
 
 
 def composed(expr: sp.Expr, u: Separated, box: Box, request: Request) -> Separated:
@@ -52,7 +39,7 @@ def composed(expr: sp.Expr, u: Separated, box: Box, request: Request) -> Separat
     def sample(unit: np.ndarray) -> np.ndarray:
         points = np.zeros((len(unit), box.dim))
         points[:, axes] = box.from_unit(unit, axes)
-        return _values(expr, box, points, whole(torch.from_numpy(np.array(unit))).numpy())
+        return Nonlinearity(expr).at(box, points.T, whole(torch.from_numpy(np.array(unit))).numpy())
 
     starts = [
         Partition(own.breaks, (0,) * len(own.degrees), own.corners, box.laws[axis])
@@ -91,7 +78,7 @@ def linearised(
     Its fixed point solves the PDE whatever ``J`` is. So ``J`` is ``N'(u)`` only to the request,
     and keeps a low rank. ``u`` is the function ``at``, rounded by ``slack``.
     """
-    box, derivative = pde.box, expr.diff(U).replace(sp.DiracDelta, lambda *_: 0)
+    box, derivative = pde.box, Nonlinearity(expr).derivative.expr
     slope: Field
     right: Field
     if at.on_mesh:
@@ -99,7 +86,7 @@ def linearised(
         def of(own: sp.Expr, extra: Field | None = None) -> Field:
             def values(points: torch.Tensor) -> np.ndarray:
                 given = 0.0 if extra is None else extra.at(box.to_unit(points, points)).numpy()
-                return given + _values(own, box, points.numpy(), at(points).cpu().numpy())
+                return given + Nonlinearity(own).at(box, points.numpy().T, at(points).cpu().numpy())
 
             return BlackBox(values, box, "nonlinearity")
 

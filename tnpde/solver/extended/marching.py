@@ -12,6 +12,7 @@ from tnpde.core.limits import AccuracyError
 from tnpde.solver.extended.newton import ROUGH, Diverged
 from tnpde.solver.extended.settings import Settings
 from tnpde.solver.extended.slabs import NewtonStep, Slab, Step, TooLong
+from tnpde.solver.problems.nonlinearity import blow_up
 from tnpde.solver.problems.pde import PDE
 
 _SHORTEST = 3e-4  # of a step that Newton's method rejects, against the time before it
@@ -112,11 +113,7 @@ class March:
                 length = (end - state.time) / 3
                 shortest = _SHORTEST * state.time if self.pde.nonlinearity else 0.0
                 if length < max(shortest, 1e-14 * t_end):
-                    cause = (
-                        f"the solution blows up near t={end:.4g}, or changes too quickly there. "
-                        f"End earlier"
-                    )
-                    raise AccuracyError.missed(math.inf, tol, cause, legs) from None
+                    raise AccuracyError.missed(math.inf, tol, blow_up(end), legs) from None
                 continue
             except AccuracyError as error:
                 cause = f"after t={state.time:.4g}, {error.cause}"

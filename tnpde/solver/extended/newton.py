@@ -10,13 +10,13 @@ from tnpde.core.functions.function import Function
 from tnpde.core.functions.separated import relative_error
 from tnpde.core.limits import AccuracyError
 from tnpde.core.spaces.mesh import Mesh
-from tnpde.solver.extended.linearised import Undefined, linearised
+from tnpde.solver.extended.linearised import linearised
 from tnpde.solver.extended.settings import Settings
 from tnpde.solver.galerkin import meshes
 from tnpde.solver.galerkin.adaptive import Refinement
 from tnpde.solver.galerkin.system import System
 from tnpde.solver.meshed.solver import interpolated, solve_on_mesh
-from tnpde.solver.problems.nonlinearity import U
+from tnpde.solver.problems.nonlinearity import U, Undefined
 from tnpde.solver.problems.pde import PDE
 from tnpde.solver.problems.terms import Part
 

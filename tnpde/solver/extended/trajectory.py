@@ -20,6 +20,7 @@ from tnpde.solver.extended.newton import ROUGH
 from tnpde.solver.extended.rough import Successive, blurred, with_blurred_data
 from tnpde.solver.extended.settings import Settings
 from tnpde.solver.galerkin.adaptive import Solver
+from tnpde.solver.meshed.evolution import BlownUp, Vanished, evolved_on_mesh
 from tnpde.solver.problems.pde import PDE
 
 _DECAYED = (
@@ -213,3 +214,27 @@ class Trajectory:
             else f"in {len(self.legs)} step{'s' * (len(self.legs) != 1)}"
         )
         return f"Trajectory({self.pde}, t up to {self.t_end:g}, {how}, tol={self.tol:g})"
+
+
+class MeshTrajectory(Trajectory):
+    """On a mesh. Each time gets its own steps and its own refinement of the mesh."""
+
+    def run(self) -> Trajectory:
+        try:
+            self.value(self.t_end)
+        except Vanished:
+            pass  # earlier times are still to be had
+        except BlownUp as error:
+            self.t_end, error.best = error.best, self
+            raise
+        return self
+
+    def value(self, time: float) -> Function:
+        if self.last is None or self.last[0] != time:
+            own, problem = self.settings(), (self.pde, self.initial, self.source)
+            result = evolved_on_mesh(*problem, time, self.tol, own.seed, own.deadline, own.report)
+            self.last = time, result.to(own.device)
+        return self.last[1]
+
+    def __repr__(self) -> str:
+        return f"Trajectory({self.pde}, t up to {self.t_end:g}, tol={self.tol:g})"

@@ -3,15 +3,28 @@
 from __future__ import annotations
 
 import numbers
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 import sympy as sp
 
+from tnpde.core.functions import expressions
 from tnpde.core.functions.fields import Expression, Values
 from tnpde.core.spaces.box import Box
 
 U = sp.Dummy("u", real=True)
+
+
+class Undefined(Exception):
+    """The nonlinearity has no finite value at an iterate."""
+
+
+def blow_up(time: float) -> str:
+    """The cause that is given where steps of time fail, however short."""
+    return f"the solution blows up near t={time:.4g}, or changes too quickly there. End earlier"
 
 
 @dataclass(frozen=True)
@@ -44,6 +57,18 @@ class Nonlinearity:
         result = self.substituted(values)
         Expression(sp.Add(*result.expr.free_symbols - {U}), box, "nonlinearity").check_symbols()
         return result
+
+    @cached_property
+    def derivative(self) -> Nonlinearity:
+        return Nonlinearity(self.expr.diff(U).replace(sp.DiracDelta, lambda *_: 0))
+
+    def at(self, box: Box, coordinates: Iterable[np.ndarray], u: np.ndarray) -> np.ndarray:
+        """Values, for coordinates of each axis that broadcast against those of ``u``."""
+        columns = dict(zip(box.x, coordinates, strict=True)) | {U: u}
+        values = expressions.evaluate(self.expr, columns) + 0 * u
+        if not (finite := abs(values) < 1e150).all():
+            raise Undefined(f"the nonlinearity is not finite at u={u.flat[finite.argmin()]:.6g}")
+        return values
 
     def rate(self, symbol: sp.Symbol) -> Nonlinearity:
         return Nonlinearity(self.expr.diff(symbol))
