@@ -55,10 +55,8 @@ def _peer(job, mesh, eps, preconditioner, results):
     (load,) = system.load(as_field(source, pde.box, "g").separated(Request())).volume
     cores, log_scale = rounded(load, 1e-13).plain()
     eye = torch.eye(system.free[0], dtype=torch.float64)
-    operator, right = (
-        torchtt.TT([core.dense(eye) for core in system.operator]),
-        torchtt.TT([c.contiguous() for c in cores]),
-    )
+    operator = torchtt.TT([core.dense(eye) for core in system.operator])
+    right = torchtt.TT([c.contiguous() for c in cores])
     torch.manual_seed(0)
     setup = time.perf_counter() - start
     options = {"nswp": 40, "x0": right, "eps": eps, "preconditioner": preconditioner}

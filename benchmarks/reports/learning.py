@@ -99,10 +99,8 @@ def training():
         row(f"bubble, dense trunk [16, 16], Gauss-Newton, {boundary} boundary", error, seconds)
     layers = thin_layers(1e-4)
     for hidden in (False, True):
-        model, method = (
-            tn.DecGreenNetTT(layers.pde, hidden=[16]),
-            tn.Training(tn.Alternating(1e-8, hidden)),
-        )
+        model = tn.DecGreenNetTT(layers.pde, hidden=[16])
+        method = tn.Training(tn.Alternating(1e-8, hidden))
         _, seconds = timed(tn.train, model, layers.pde, [1], method=method)
         name = f"layers of width 0.01, 16 units, hidden layer {'trained' if hidden else 'frozen'}"
         row(name, true_error(model.function(1), layers.exact), seconds)

@@ -92,10 +92,8 @@ def rates():
     for rank in (32, 64):
         u = tn.Function.of(box, random_train(dim, size, rank))
         seconds = timed(u, own)[1]
-        rate, peer = (
-            2e-9 * count * (dim - 2) * size * rank**2 / seconds,
-            bmm_rate(1, 2**20 // (size * rank), rank, size * rank),
-        )
+        rate = 2e-9 * count * (dim - 2) * size * rank**2 / seconds
+        peer = bmm_rate(1, 2**20 // (size * rank), rank, size * rank)
         row(
             "10⁶ values",
             rank,

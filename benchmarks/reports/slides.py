@@ -110,10 +110,8 @@ def rates():
     """The best case has its target in the space. In the worst the gradient never lies in it."""
     header("Assumption", "Case", "Step", "Bound", "Measured")
     (y,), nodes = slides.NORMAL.x, np.polynomial.hermite_e.hermegauss(40)
-    unit, weights = (
-        slides.NORMAL.to_unit(nodes[0][1:-1, None], torch.ones(1).double()),
-        torch.from_numpy(nodes[1][1:-1] / nodes[1].sum()),
-    )
+    unit = slides.NORMAL.to_unit(nodes[0][1:-1, None], torch.ones(1).double())
+    weights = torch.from_numpy(nodes[1][1:-1] / nodes[1].sum())
 
     def slope(descent):
         model = descent.model
@@ -129,10 +127,8 @@ def rates():
         ("PL", natural.Distance, "worst", 0.9, "t^-0.9"),
     ):
         scheme = natural.Scheme(projection="quasi", samples=7, step=natural.Decreasing(power=power))
-        loss, linear = (
-            kind(y**3 if case == "best" else y**7 / 30, slides.NORMAL),
-            case + name == "bestPL",
-        )
+        loss = kind(y**3 if case == "best" else y**7 / 30, slides.NORMAL)
+        linear = case + name == "bestPL"
 
         def start(seed, loss=loss, scheme=scheme):
             return natural.Descent(natural.Linear(slides.NORMAL, 6), loss, scheme, seed)

@@ -186,10 +186,8 @@ def test_training_resumes_to_the_same_result(optimizer, tmp_path):
     with pytest.raises(MemoryError):
         saved.trained(optimizer, tmp_path / "state", crash)
     assert len(tn.load(tmp_path / "state").history) == 3
-    (resumed, history), (whole, reference) = (
-        saved.trained(optimizer, tmp_path / "state"),
-        saved.trained(optimizer),
-    )
+    resumed, history = saved.trained(optimizer, tmp_path / "state")
+    whole, reference = saved.trained(optimizer)
     assert torch.equal(resumed, whole) and history.loss == reference.loss
 
 

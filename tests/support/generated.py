@@ -54,10 +54,8 @@ def generated(seed, family="linear"):
     )
     lengths = length * 10 ** rng.uniform(-0.5, 0.5, dim)
     lows = lengths * rng.uniform(-2, 1, dim)
-    box, tol = (
-        tn.Box(list(zip(lows, lows + lengths, strict=True))),
-        10.0 ** -int(rng.integers(3, 10 if linear else 8)),
-    )
+    box = tn.Box(list(zip(lows, lows + lengths, strict=True)))
+    tol = 10.0 ** -int(rng.integers(3, 10 if linear else 8))
     rate = stiffness / length**2
     if (
         rng.random() < 0.15 and linear
@@ -128,10 +126,8 @@ def generated(seed, family="linear"):
         return tuple(condition(end, axis, side) for side, end in enumerate(ends))
 
     bc = [tn.Periodic() if kind == "P" else pair(kind, axis) for axis, kind in enumerate(kinds)]
-    source, opaque = (
-        manufactured(box, u, diffusion, advection, reaction) + extra_source,
-        dim <= 5 and rng.random() < 0.2 and not (times or family == "random"),
-    )
+    source = manufactured(box, u, diffusion, advection, reaction) + extra_source
+    opaque = dim <= 5 and rng.random() < 0.2 and not (times or family == "random")
     label = f"d={dim} {shape} {operator} {''.join(kinds)}"
     label += " advection" * bool(advection) + " callable" * opaque
     pde = tn.PDE(box, diffusion, advection, reaction, bc, **extras)

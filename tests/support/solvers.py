@@ -52,10 +52,8 @@ def finite_elements(box, nodes, source, diffusion=1, advection=None, reaction=0,
                 dofs = basis.get_dofs(facets).all()
                 values[dofs], fixed[dofs] = at(condition.h, basis.doflocs[:, dofs]), True
                 continue
-            face, alpha = (
-                skfem.FacetBasis(mesh, element, facets=facets),
-                getattr(condition, "alpha", 0),
-            )
+            face = skfem.FacetBasis(mesh, element, facets=facets)
+            alpha = getattr(condition, "alpha", 0)
             matrix += skfem.BilinearForm(lambda u, v, w, a=alpha: at(a, w.x) * u * v).assemble(face)
             load += skfem.LinearForm(lambda v, w, h=condition.h: at(h, w.x) * v).assemble(face)
     system = skfem.condense(matrix, load, x=values, D=np.flatnonzero(fixed))

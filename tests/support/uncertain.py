@@ -88,9 +88,7 @@ def sampled_error(u, exact, domain, parameters=None):
     """The relative L2 distance from an expression, on random points."""
     points, symbols = domain.sample(4000, seed=1).numpy(), list(domain.x)
     if parameters is not None:
-        points, symbols = (
-            np.c_[points, parameters.sample(4000, 2)],
-            symbols + list(parameters.symbols),
-        )
+        points = np.c_[points, parameters.sample(4000, 2)]
+        symbols = symbols + list(parameters.symbols)
     values = sp.lambdify(symbols, exact)(*points.T)
     return np.linalg.norm(u(points).numpy() - values) / np.linalg.norm(values * np.ones(4000))

@@ -2,21 +2,19 @@
 
 import io
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from tnpde.core.functions.function import Function
-from tnpde.core.functions.on_mesh import MeshFunction
 from tnpde.core.limits import AccuracyError
-from tnpde.core.spaces.box import Box
+from tnpde.io.views import View, values_of, view_of
 from tnpde.solver.api.green import Green
 from tnpde.solver.extended.trajectory import Trajectory
 from tnpde.solver.learning.loop import History
 
-_POINTS = 121
 _NAMES = {
     "christoffel": "largest w K",
     "rip": "RIP constant",
@@ -26,98 +24,8 @@ _NAMES = {
 }
 
 
-class _View:
-    """One or two ``axes`` of a box, with the others held at a ``point``."""
-
-    def __init__(
-        self,
-        box: Box,
-        live: Sequence[int],
-        axes: Any,
-        at: Mapping[Any, float] | None,
-        point: Any = None,
-    ) -> None:
-        self.box, self.live = box, list(live)
-        named = axes if isinstance(axes, list | tuple) else [axes]
-        space = [axis for axis in live if axis in box.space] or self.live
-        self.axes = space[:2] if axes is None else [box.axis(own) for own in named]
-        if not 1 <= len(set(self.axes) & set(live)) == len(self.axes) <= 2:
-            raise ValueError(f"axes must be one or two of those that are left, not {axes!r}.")
-        ranges = [law.quantile([0.001, 0.5, 0.999]) if law else [0, 0.5, 1] for law in box.laws]
-        self.low, centre, self.high = box.from_unit(np.array(ranges).T, range(box.dim))
-        self.point = (
-            centre
-            if point is None
-            else np.where([a in box.space for a in range(box.dim)], point, centre)
-        )
-        for name, value in (at or {}).items():
-            self.point[box.axis(name)] = value
-
-    def line(self, axis: int, count: int = _POINTS) -> np.ndarray:
-        return np.linspace(self.low[axis], self.high[axis], count)
-
-    def held(self, shown: Sequence[int]) -> str:
-        rest = [axis for axis in self.live if axis not in shown]
-        if len(rest) > 2 and len(set(self.point[rest])) == 1:
-            return f"\nother axes at {self.point[rest[0]]:.3g}"
-        text = ", ".join(f"{self.box.x[axis]}={self.point[axis]:.3g}" for axis in rest[:4])
-        return f"\nat {text}{', ...' * (len(rest) > 4)}" * bool(rest)
-
-    def draw(
-        self,
-        panel: Any,
-        values: Callable[[np.ndarray], np.ndarray],
-        name: str,
-        count: int = _POINTS,
-        **style: Any,
-    ) -> None:
-        lines = [self.line(axis, count if len(self.axes) > 1 else 4 * count) for axis in self.axes]
-        grid = np.meshgrid(*lines)
-        points = np.tile(self.point, (grid[0].size, 1))
-        points[:, self.axes] = np.stack(grid, -1).reshape(len(points), -1)
-        labels, found = (
-            [str(self.box.x[axis]) for axis in self.axes],
-            values(points).reshape(grid[0].shape),
-        )
-        if len(lines) == 1:
-            panel.plot(lines[0], found, **style)
-        else:
-            panel.figure.colorbar(panel.pcolormesh(*lines, found, shading="gouraud"), ax=panel)
-        panel.set(xlabel=labels[0], ylabel=[*labels, name][1], title=name + self.held(self.axes))
-
-
-def _values(u: Function) -> Callable[[np.ndarray], np.ndarray]:
-    """A function's values, and NaN outside its mesh."""
-
-    def values(points: np.ndarray) -> np.ndarray:
-        result, inside = np.full(len(points), np.nan), np.ones(len(points), bool)
-        if isinstance(u, MeshFunction):
-            unit = ((points - u.box.low) / u.box.lengths)[:, : u.space.dim]
-            inside = u.space.meshes[0].locate(unit)[0] >= 0
-        result[inside] = u.detach()(points[inside]).cpu().numpy()
-        return result
-
-    return values
-
-
-def _view(u: Function, axes: Any, at: Any) -> _View:
-    """A slice through the centre may be all zero, so in many axes it goes through a large value."""
-    view = _View(u.box, u.axes, axes, at)
-    if len([axis for axis in u.axes if axis in u.box.space]) <= len(view.axes):
-        return view
-    lines = np.linspace(u.box.low, u.box.high, 21)[1:-1]
-    points = np.r_[view.point[None], lines, u.box.sample(200).numpy()]
-    points[:, u.box.random] = view.point[u.box.random]
-    sizes = np.nan_to_num(abs(_values(u)(points)))
-    return (
-        view
-        if sizes[0] > sizes.max() / 100
-        else _View(u.box, u.axes, axes, at, points[sizes.argmax()])
-    )
-
-
 def _slice(panel: Any, u: Function, axes: Any, at: Any, name: str = "u") -> None:
-    _view(u, axes, at).draw(panel, _values(u), name)
+    view_of(u, axes, at).draw(panel, values_of(u), name)
 
 
 def _mean(panel: Any, u: Function, axes: Any, at: Any) -> None:
@@ -125,8 +33,8 @@ def _mean(panel: Any, u: Function, axes: Any, at: Any) -> None:
 
 
 def _deviation(panel: Any, u: Function, axes: Any, at: Any) -> None:
-    variance = _values(u.variance())
-    _view(u.mean(), axes, at).draw(
+    variance = values_of(u.variance())
+    view_of(u.mean(), axes, at).draw(
         panel, lambda p: np.sqrt(variance(p).clip(min=0)), "standard deviation"
     )
 
@@ -134,15 +42,15 @@ def _deviation(panel: Any, u: Function, axes: Any, at: Any) -> None:
 def _marginals(panel: Any, u: Function, axes: Any, at: Any) -> None:
     shown = [axis for axis in u.axes if not (u.on_mesh and axis in u.box.space)]
     shown = (
-        shown[:: -(-len(shown) // 6) or 1] if axes is None else _View(u.box, u.axes, axes, at).axes
+        shown[:: -(-len(shown) // 6) or 1] if axes is None else View(u.box, u.axes, axes, at).axes
     )
     for axis in shown:
         rest = [own for own in u.axes if own != axis]
         marginal = u.integrate(rest).rescaled(
             1.0, -float(u.box.log_measures[rest].sum()) * (not u.on_mesh)
         )
-        _View(u.box, [axis], axis, None).draw(
-            panel, _values(marginal), "marginals", label=str(u.box.x[axis])
+        View(u.box, [axis], axis, None).draw(
+            panel, values_of(marginal), "marginals", label=str(u.box.x[axis])
         )
     panel.set(
         xlabel="coordinate", ylabel=f"{'integral' if u.on_mesh else 'mean'} over the other axes"
@@ -216,15 +124,13 @@ def _of_trajectory(trajectory: Trajectory, axes: Any, at: Any) -> Any:
             u = error.best
         if u is not None:
             states[f"t={time:.3g}"] = u.mean() if u.box.random else u
-    name, view = (
-        "mean" if trajectory.pde.box.random else "u",
-        _view([*states.values()][-1], axes, at),
-    )
+    name = "mean" if trajectory.pde.box.random else "u"
+    view = view_of([*states.values()][-1], axes, at)
     figure, panels = _figure(1 if len(view.axes) == 1 else len(states))
     for k, (label, u) in enumerate(states.items()):
         view.draw(
             panels[k % len(panels)],
-            _values(u),
+            values_of(u),
             name if len(panels) == 1 else f"{name}, {label}",
             label=label,
         )
@@ -236,7 +142,7 @@ def _of_trajectory(trajectory: Trajectory, axes: Any, at: Any) -> Any:
 def _of_green(green: Green, axes: Any, at: Any) -> Any:
     """``G(x, y)`` against x, for a y just off the grid and near the centre."""
     box = green.pde.box
-    view, (figure, (panel,)) = _View(box, box.space, axes, at), _figure(1)
+    view, (figure, (panel,)) = View(box, box.space, axes, at), _figure(1)
     source = (
         view.point
         + box.lengths * 0.0625 * (1 + 1 / 3 * np.arange(box.dim) % 1) / max(1, box.dim / 4) ** 0.5

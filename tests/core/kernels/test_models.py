@@ -28,10 +28,8 @@ everywhere = pytest.mark.parametrize("build", MODELS.values(), ids=MODELS)
 @everywhere
 @pytest.mark.parametrize("activation", ["tanh", "sin", "relu3"])
 def test_derivatives_match_autograd(build, activation):
-    model, points = (
-        build(BOX, activation=activation, raw_inputs=activation == "relu3"),
-        BOX.sample(4).requires_grad_(),
-    )
+    model = build(BOX, activation=activation, raw_inputs=activation == "relu3")
+    points = BOX.sample(4).requires_grad_()
     value = model(points, SOURCE)
     (first,) = torch.autograd.grad(value.sum(), points, create_graph=True)
     (second,) = torch.autograd.grad(first[:, 1].sum(), points)

@@ -54,10 +54,8 @@ def test_the_exported_operator_solves(advection):
     for k, (features, core, flat) in enumerate(
         zip(G.features, operator.factors, factors, strict=True)
     ):
-        load, values = (
-            (weights * nodes[:, 0] ** (k < 2)) @ features.values(nodes),
-            features.values(points[:, [k]]),
-        )
+        load = (weights * nodes[:, 0] ** (k < 2)) @ features.values(nodes)
+        values = features.values(points[:, [k]])
         state = torch.einsum("pr,pm,rmns,n->ps", state, values, core, load)
         terms = terms * torch.einsum("pm,mnk,n->pk", values, flat.view(*core.shape[1:3], -1), load)
     assert_allclose(state[:, 0], exact, atol=1e-4 * float(exact.max()))

@@ -11,10 +11,8 @@ from tests.support.references import cube_kernel
 
 def test_against_the_image_sum():
     x, y = np.random.default_rng(0).random((2, 40, 3))
-    x[:4], y[:4] = (
-        [0.4, 0.5, 0.3],
-        [[0.6, 0.5, 0.3], [0.4, 0.95, 0.3], [0.4, 0.5, 0.31], [0.40001, 0.5, 0.3]],
-    )
+    x[:4] = [0.4, 0.5, 0.3]
+    y[:4] = [[0.6, 0.5, 0.3], [0.4, 0.95, 0.3], [0.4, 0.5, 0.31], [0.40001, 0.5, 0.3]]
     assert_allclose(tn.green(tn.PDE(cube(3)[0])).kernel(x, y), cube_kernel(x, y), rtol=1e-6)
 
 
@@ -27,10 +25,8 @@ def test_on_another_scale_and_with_the_other_sign():
 
 @pytest.mark.parametrize("dim", [2, 10])
 def test_screened_and_advected_in_a_box_that_is_all_of_space(dim):
-    drift, (x, y) = (
-        np.linspace(1, -1, dim),
-        np.random.default_rng(1).uniform(-0.3, 0.3, (2, 3, dim)),
-    )
+    drift = np.linspace(1, -1, dim)
+    x, y = np.random.default_rng(1).uniform(-0.3, 0.3, (2, 3, dim))
     G = tn.green(tn.PDE(tn.Box([(-3, 3)] * dim), advection=drift, reaction=25))
     r, k, order = np.linalg.norm(x - y, axis=1), np.sqrt(25 + drift @ drift / 4), dim / 2 - 1
     exact = (

@@ -17,9 +17,7 @@ import torch
 from torch import Tensor
 
 from tnpde.core.functions.separated import Separated
-from tnpde.core.spaces import legendre
 from tnpde.core.spaces.partition import Partition
-from tnpde.core.tensors.train import Train
 
 if TYPE_CHECKING:
     from tnpde.core.functions.function import Function
@@ -35,24 +33,6 @@ class Functional:
     apply: Callable[[Function], float]
     representer: Representer | None = None
     points: int = 0
-
-
-def at_points(unit: Tensor, weights: Tensor, slopes: bool = False) -> Representer:
-    """The representer of weighted values at points, or of weighted derivatives ``(N, d)``."""
-
-    def representer(partitions: Sequence[Partition]) -> Separated:
-        cores = []
-        for axis, (part, x) in enumerate(zip(partitions, unit.detach().T, strict=True)):
-            orders = [int(own == axis) for own in range(len(partitions))] if slopes else [0]
-            cores.append(
-                torch.cat([legendre.evaluate(part, x, k) for k in orders])[:, None, :, None]
-            )
-        flat = weights.t().flatten()
-        cores[0] = cores[0] * flat[:, None, None, None]
-        train = Train(tuple(cores), torch.zeros_like(flat)).selected(flat.nonzero()[:, 0])
-        return Separated(tuple(range(len(cores))), tuple(partitions), train)
-
-    return representer
 
 
 class Dependence(ABC):
@@ -98,8 +78,15 @@ class Link:
             return functional.representer(partitions).scaled(self.factor)
 
         passes = functional.representer is not None and self.factor is not None
-        chained = replace(functional, apply=lambda f: functional.apply(self.chain(f)))
-        return self.dependence.pull(replace(chained, representer=scaled if passes else None))
+        whole = replace(functional, apply=lambda f: functional.apply(self.chain(f)))
+        return self.dependence.pull(replace(whole, representer=scaled if passes else None))
+
+
+def chained(
+    links: Sequence[Link], step: Callable[[Function], Function], factor: float | None = None
+) -> list[Link]:
+    """The links of ``step(u)``, for a linear step, from those of ``u``."""
+    return [link.then(step, factor) for link in links]
 
 
 class _Pull(torch.autograd.Function):

@@ -3,27 +3,24 @@
 from __future__ import annotations
 
 import math
-import numbers
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from copy import copy
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
-import sympy as sp
 import torch
 from torch import Tensor
 
-from tnpde.core.functions import statistics
-from tnpde.core.functions.dependence import Dependence, Functional, Known, Link, at_points, tracked
+from tnpde.core.functions import arithmetic, readings, statistics
+from tnpde.core.functions.dependence import Dependence, Link, chained, tracked
 from tnpde.core.functions.grouping import ungrouped
 from tnpde.core.functions.separated import Separated, add, multiply
-from tnpde.core.spaces import legendre
 from tnpde.core.spaces.box import Box, Groups
 from tnpde.core.spaces.features import Features, legendre_on
 from tnpde.core.tensors import export
-from tnpde.core.tensors.plans import contract, shared
+from tnpde.core.tensors.plans import shared
 from tnpde.core.tensors.rounding import LOSSLESS, rounded
 from tnpde.core.tensors.sweeps import chunk_rows, evaluate
 from tnpde.core.tensors.train import Train, log_sum
@@ -127,22 +124,17 @@ class Function:
         """Times ``factor · exp(log)``, as a constant to autograd."""
         return self._with(self.train.scaled(factor, log)).detach()
 
-    def _linked(self, links: Iterable[Link]) -> Self:
+    def linked(self, links: Iterable[Link]) -> Self:
         result = copy(self)
         result.links = tuple(links)
         return result
 
     def depending(self, dependence: Dependence) -> Self:
-        return self._linked([Link(dependence)])
+        return self.linked([Link(dependence)])
 
     def detach(self) -> Self:
         """The same function, from which no gradient flows to the tensors of ``values``."""
-        return self._linked(()) if self.links else self
-
-    def _then(
-        self, step: Callable[[Function], Function], factor: float | None = None
-    ) -> list[Link]:
-        return [link.then(step, factor) for link in self.links]
+        return self.linked(()) if self.links else self
 
     @property
     def device(self) -> torch.device:
@@ -158,7 +150,7 @@ class Function:
             raise ValueError(f"A Function is evaluated in float32 or float64, not {target}.")
         # Over orthonormal polynomials nothing cancels, as it may over other features.
         plain = self if self.on_mesh else self._like(self.separated, self._integrated)
-        result = plain._with(plain.train.balanced())._linked(self.links)
+        result = plain._with(plain.train.balanced()).linked(self.links)
         result.dtype = target
         rounding = torch.finfo(target).eps * (8 + 4 * self.box.dim) * (target != self.dtype)
         return result.with_estimate(self.error_estimate + rounding)
@@ -173,7 +165,7 @@ class Function:
             return part.new_zeros(len(part), self.box.dim).index_copy(1, index, part)
         return self.box.to_unit(points, self.train.log_weights)
 
-    def _at(self, unit: Tensor) -> Tensor:
+    def at_unit(self, unit: Tensor) -> Tensor:
         def basis(site: int, x: Tensor) -> Tensor:
             group = self.groups[site]
             columns = x[:, group[0], None] if len(group) == 1 else x[:, list(group)]
@@ -181,36 +173,10 @@ class Function:
 
         return evaluate(self.train, unit.to(self.dtype), basis)
 
-    def slices(self, space: np.ndarray, others: np.ndarray) -> np.ndarray:
-        """Values ``(N, M)`` at all pairs of N points of space and M of the other axes, both in
-        the unit box."""
-        function, like = self.compact.to("cpu"), torch.from_numpy(space)
-        first = len(function.axes) - others.shape[1]
-        cores, log_scale = function.train.plain()
-        right = like.new_ones(len(others), 1)
-        for k in reversed(range(first, len(cores))):
-            basis = legendre.evaluate(function.partitions[k], like.new_tensor(others[:, k - first]))
-            right = contract("rns,mn,ms->mr", cores[k], basis, right)
-        return (self._leading(like, cores[:first]) @ right.T).numpy() * math.exp(log_scale)
-
-    def _leading(self, unit: Tensor, cores: Sequence[Tensor]) -> Tensor:
-        """The values ``(N, r)`` of the spatial cores of ``compact``."""
-        left = unit.new_ones(len(unit), 1)
-        for core, part, x in zip(cores, self.compact.partitions, unit.T, strict=False):
-            left = contract("mr,mn,rns->ms", left, legendre.evaluate(part, x), core)
-        return left
-
     def __call__(self, points: Any) -> Tensor:
         """Values ``(n,)`` at points ``(n, d)``, differentiable with respect to the points."""
         unit = self._unit(points)
-
-        def functional(weights: Tensor) -> Functional:
-            def apply(f: Function) -> float:
-                return float((weights * f.to(unit.device)._at(unit.detach())).sum())
-
-            return Functional(apply, at_points(unit, weights), int(weights.count_nonzero()))
-
-        return tracked(self._at(unit), self.links, functional)
+        return tracked(self.at_unit(unit), self.links, partial(readings.values, unit))
 
     def grad(self, points: Any) -> Tensor:
         """Gradients ``(n, d)`` at points ``(n, d)``, differentiable in their turn."""
@@ -220,21 +186,9 @@ class Function:
         with torch.enable_grad():
             for chunk in unit.split(max(16, chunk_rows(self.train) * 32 // max(32, self.box.dim))):
                 chunk = chunk if graph else chunk.detach().requires_grad_()
-                parts += torch.autograd.grad(self._at(chunk).sum(), chunk, create_graph=graph)
-        lengths = unit.new_tensor(self.box.lengths)
-
-        def functional(weights: Tensor) -> Functional:
-            def apply(f: Function) -> float:
-                return float(
-                    (
-                        weights * f.grad(unit.new_tensor(self.box.low) + lengths * unit.detach())
-                    ).sum()
-                )
-
-            representer = None if any(self.box.laws) else at_points(unit, weights / lengths, True)
-            return Functional(apply, representer, int(weights.count_nonzero()))
-
-        gradient = tracked((torch.cat(parts) / lengths).to(self.dtype), self.links, functional)
+                parts += torch.autograd.grad(self.at_unit(chunk).sum(), chunk, create_graph=graph)
+        gradient = (torch.cat(parts) / unit.new_tensor(self.box.lengths)).to(self.dtype)
+        gradient = tracked(gradient, self.links, partial(readings.slopes, self.box, unit))
         if np.shape(points)[1] == self.box.dim:
             return gradient
         return gradient[:, self.axes]
@@ -255,25 +209,15 @@ class Function:
         mean = self.averaged(axes).train
         mantissa, log = log_sum(mean.cores[0].flatten(), mean.log_weights)
         measure = self._log_measure(axes)
-
-        def functional(weight: Tensor) -> Functional:
-            one = Separated.constant(float(weight), measure)
-            return Functional(lambda f: float(weight * f.integral()), lambda partitions: one)
-
-        return tracked(
-            mantissa * (log + measure).exp() if mantissa else mantissa, self.links, functional
-        )
+        value = mantissa * (log + measure).exp() if mantissa else mantissa
+        return tracked(value, self.links, partial(readings.integral, measure))
 
     def log_norm(self) -> Tensor:
         """The logarithm of the L2 norm, which exists where the norm itself would overflow."""
-        log = self.separated.log_norm + self._log_measure(range(self.box.dim)) / 2
-
-        def functional(weight: Tensor) -> Functional:
-            own = self.rescaled(float(weight), -2 * log)
-            mean = own.compact.scaled(log=self._log_measure(range(self.box.dim)))
-            return Functional(lambda f: float((own * f).integral()), lambda partitions: mean)
-
-        return tracked(self.train.log_weights.new_tensor(log), self.links, functional)
+        measure = self._log_measure(range(self.box.dim))
+        log = self.separated.log_norm + measure / 2
+        reading = partial(readings.log_norm, self, log, measure)
+        return tracked(self.train.log_weights.new_tensor(log), self.links, reading)
 
     def norm(self) -> Tensor:
         """The L2 norm. That of a difference is accurate to the rounding error of its terms."""
@@ -294,7 +238,7 @@ class Function:
         growth = 0.0 if mean.is_zero else min(700.0, self.separated.log_norm - mean.log_norm)
         mean = replace(mean, error=self.error_estimate * math.exp(growth))
         result = self._like(mean.scaled(log=self._log_measure(axes)), self._integrated | axes)
-        return result._linked(self._then(lambda f: f.integrate(axes)))
+        return result.linked(chained(self.links, lambda f: f.integrate(axes)))
 
     def _random(self) -> list[int]:
         if not (axes := [axis for axis in self.box.random if axis not in self._integrated]):
@@ -315,8 +259,8 @@ class Function:
             function = function.over(range(-1, count))
         modes = statistics.fluctuations(function, len(function.axes) - count, self._slack)
         own = self.detach()
-        return self._squares(modes, gone)._linked(
-            self._then(lambda f: 2 * ((own - own.mean()) * f).mean())
+        return self._squares(modes, gone).linked(
+            chained(self.links, lambda f: 2 * ((own - own.mean()) * f).mean())
         )
 
     def _squares(self, parts: list[Separated], integrated: Iterable[int]) -> Function:
@@ -355,36 +299,12 @@ class Function:
         return float(self.detach().integral())
 
     def _combined(self, other: Any, operation: Any) -> Function:
-        if (number := _scalar(other)) is not None:
-            one = Function.of(self.box, Separated.constant(), range(self.box.dim))
-            if operation is multiply:
-                result = self.rescaled(number)._linked(self._then(lambda f: f * number, number))
-                one = self.detach()
-            else:
-                result = self + one * number
-            wanted = isinstance(other, Tensor) and other.requires_grad
-            return result._linked([*result.links, *[Link(Known([other], one))] * wanted])
-        if not isinstance(other, Function):
-            return NotImplemented
-        first, second = self.detach(), other.detach()
-        if operation is multiply:
-            links = self._then(second.__mul__) + other._then(first.__mul__)
-        elif first.box == second.box and first._integrated == second._integrated:
-            links = [*self.links, *other.links]
-        else:
-            links = self._then((0 * second).__add__) + other._then((0 * first).__add__)
-        return first._paired(second.to(self.device), operation)._linked(links)
+        if isinstance(other, Function):
+            return arithmetic.with_function(self, other, operation)
+        return arithmetic.with_number(self, other, operation)
 
-    def _paired(self, other: Function, operation: Any) -> Function:
-        if self.on_mesh or other.on_mesh:
-            first, second = (self, other) if self.on_mesh else (other, self)
-            return first._joined(second, operation)
-        for first, second in ((self, other), (other, self)):
-            if (moved := second.on(first.box)) is not None:
-                return first._joined(moved, operation)
-        raise ValueError(f"The functions live on {self.box} and {other.box}.")
-
-    def _joined(self, other: Function, operation: Any) -> Function:
+    def joined(self, other: Function, operation: Any) -> Function:
+        """The sum or the product with a function on the same box, as a constant to autograd."""
         parts = [f.compact if operation is multiply else f.separated for f in (self, other)]
         return Function.of(self.box, operation(parts), self._integrated & other._integrated)
 
@@ -404,12 +324,9 @@ class Function:
         return -self + other
 
     def __truediv__(self, other: Any) -> Function:
-        number = _scalar(other)
-        return (
-            NotImplemented
-            if number is None
-            else self * (1 / (other.double() if isinstance(other, Tensor) else number))
-        )
+        if (number := arithmetic.scalar(other)) is None:
+            return NotImplemented
+        return self * (1 / (other.double() if isinstance(other, Tensor) else number))
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -443,14 +360,3 @@ class Function:
             f"Function({self._where()}, {terms}rank {max(self.train.ranks)}, up to "
             f"{max(self.train.modes)} features a site, error estimate {self.error_estimate:.1e})"
         )
-
-
-def _scalar(value: Any) -> float | None:
-    """The value of a Python, NumPy, torch or SymPy scalar; None for anything else."""
-    zero_dimensional = isinstance(value, Tensor | np.ndarray) and value.ndim == 0
-    symbolic = isinstance(value, sp.Expr) and value.is_number
-    if not (isinstance(value, numbers.Real) or zero_dimensional or symbolic):
-        return None
-    if not math.isfinite(number := float(value.detach() if isinstance(value, Tensor) else value)):
-        raise ValueError(f"A Function cannot be combined with {number}.")
-    return number

@@ -117,8 +117,9 @@ class MeshFunction(Function):
         one = replace(Separated.constant().to(self.device), error=2 * parts[0].error)
         return self.over(self.box, space, one, integrated)
 
-    def _leading(self, unit: Tensor, cores: Sequence[Tensor]) -> Tensor:
-        columns = self._frame[0] @ cores[0][0]
+    def leading(self, unit: Tensor) -> Tensor:
+        """The values ``(N, r)`` of the first core of ``compact``."""
+        columns = self._frame[0] @ self.compact.train.cores[0][0, 0].cpu()
         return torch.cat([self.space.values(chunk) @ columns for chunk in unit.split(4096)])
 
     def _held(self, unit: Tensor) -> Separated:
@@ -143,9 +144,9 @@ class MeshFunction(Function):
                 return self.over(self.box, other.space, own, gone)
         raise ValueError(f"The functions live on different domains: {self} and {other}.")
 
-    def _joined(self, other: Function, operation: Any) -> Function:
+    def joined(self, other: Function, operation: Any) -> Function:
         if other.on_mesh and other.box.dim > self.box.dim:
-            return other._joined(self, operation)
+            return other.joined(self, operation)
         pair = self, self._lifted(other)
         gone = pair[0]._integrated & pair[1]._integrated
         (a, first), (b, second) = map(MeshFunction._principal, pair)

@@ -155,10 +155,8 @@ class DecGreenNetTT(LowRank):
             )
         self.rank_limits = (rank, None if ranks is None else max(inner, default=1))
         self.fixed_widths = hidden is not None
-        bonds, widths = (
-            [_RANK if rank is None else rank, *inner],
-            (16 * widest,) if hidden is None else hidden,
-        )
+        bonds = [_RANK if rank is None else rank, *inner]
+        widths = (16 * widest,) if hidden is None else hidden
         if trunk is None:
             first = self.architecture.train(sites, bonds, widths)
         else:

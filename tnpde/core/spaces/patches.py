@@ -71,10 +71,8 @@ class Patches(OnMesh):
     def values(self, x: Tensor) -> Tensor:
         (cells,) = self.meshes
         owners = cells.locate(x.detach().cpu().double().numpy(), 1e-6)[0]
-        origins, inverses = (
-            x.new_tensor(cells.corners[owners, 0]),
-            x.new_tensor(cells.inverses[owners]),
-        )
+        origins = x.new_tensor(cells.corners[owners, 0])
+        inverses = x.new_tensor(cells.inverses[owners])
         basis = monomials(((x - origins)[:, None] @ inverses)[:, 0], self.degree)
         return (basis[:, None] @ self.table[torch.from_numpy(owners)].to(x))[:, 0]
 

@@ -181,11 +181,9 @@ def _corners(partition: Partition, blocks: tuple[Tensor, ...], least: float) -> 
     """The breaks at which the pieces disagree. Beside a singularity they are too narrow to ask."""
     if len(blocks) == 1 or partition.law:
         return list(partition.breaks[1:-1])
-    ends, breaks, widths = (
-        _basis(np.array([0.0, 1.0])),
-        np.array(partition.breaks),
-        partition.widths,
-    )
+    ends = _basis(np.array([0.0, 1.0]))
+    breaks = np.array(partition.breaks)
+    widths = partition.widths
     traces = np.array([(ends[:, : len(block)] @ block).numpy() for block in blocks])
     traces /= np.sqrt(widths)[:, None, None]
     steps = np.linalg.norm(traces[1:, 0] - traces[:-1, 1], axis=1)

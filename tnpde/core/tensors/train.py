@@ -174,6 +174,12 @@ def inner(a: Train, b: Train) -> tuple[Tensor, Tensor]:
     return log_sum(gram.flatten(), logs.flatten())
 
 
+def dot(a: Train, b: Train) -> float:
+    """The inner product, where it is within float64's range."""
+    mantissa, log = inner(a, b)
+    return float(mantissa * log.exp())
+
+
 def log_term_norms(cores: Iterable[Tensor]) -> Tensor:
     """The log norm of each unweighted term. The cores may come one at a time."""
     gram, logs = None, []

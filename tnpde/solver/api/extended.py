@@ -58,12 +58,10 @@ def evolve(
     Every field but ``initial`` may depend on ``tn.t``, and as a callable gets time as its last
     column. ``.at(t)`` gives a ``Function`` within ``tol``, and refines where it must.
     """
-    pde, tol, where, own = (
-        check_pde(pde),
-        check_tol(tol),
-        check_device(device),
-        _galerkin(method, "evolve"),
-    )
+    pde = check_pde(pde)
+    tol = check_tol(tol)
+    where = check_device(device)
+    own = _galerkin(method, "evolve")
     if isinstance(pde.domain, Mesh) and pde.box.random:
         raise ValueError("On a Mesh, evolve takes no random parameters. Bind each with values=.")
     kind = MeshTrajectory if isinstance(pde.domain, Mesh) else Trajectory
@@ -116,12 +114,10 @@ def eigs(
     ``tol`` bounds each function's distance from its eigenspace. Eigenvalues that differ by less
     than ``tol`` times the spectrum's spacing count as one, and are accurate to about ``tol²``.
     """
-    pde, tol, where, own = (
-        check_pde(pde),
-        check_tol(tol),
-        check_device(device),
-        _galerkin(method, "eigs"),
-    )
+    pde = check_pde(pde)
+    tol = check_tol(tol)
+    where = check_device(device)
+    own = _galerkin(method, "eigs")
     if isinstance(k, bool) or not hasattr(k, "__index__") or not 1 <= k <= MAX_EIGENPAIRS:
         raise ValueError(f"k must be an integer from 1 to {MAX_EIGENPAIRS:,}, not {k!r}.")
     faults = {

@@ -164,12 +164,10 @@ class LearnedGreen(Green):
     def __init__(
         self, prepared: Prepared, model: DecGreenNetTT, bindings: Bindings, progress: bool | None
     ) -> None:
-        self.pde, self.tol, self.method, self.model = (
-            prepared.pde,
-            prepared.tol,
-            prepared.method,
-            model,
-        )
+        self.pde = prepared.pde
+        self.tol = prepared.tol
+        self.method = prepared.method
+        self.model = model
         self.prepared, self._solve = prepared, self._checked
         self.bindings, self._progress = bindings, progress
 

@@ -94,11 +94,9 @@ def learn(
     """
     bindings = check_constant(Bindings(values, check_pde(pde).box.x), "learn")
     pde = check_plain(pde.bound(bindings.numbers), "learn")
-    fields, tol, method = (
-        check_sources(sources, pde, bindings),
-        check_tol(tol),
-        method or Galerkin(),
-    )
+    fields = check_sources(sources, pde, bindings)
+    tol = check_tol(tol)
+    method = method or Galerkin()
     if not fields:
         raise ValueError("sources is empty; learn needs at least one.")
     features = (method.features or Neural()) if isinstance(method, Galerkin) else None

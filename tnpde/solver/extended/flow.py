@@ -50,12 +50,10 @@ class Flow(Refinement):
         report: Report,
     ) -> None:
         super().__init__(solver, source, tol, deadline, report)
-        self.initial, self.time, self.log_floor, self.log_scale = (
-            initial,
-            time,
-            log_floor,
-            log_floor,
-        )
+        self.initial = initial
+        self.time = time
+        self.log_floor = log_floor
+        self.log_scale = log_floor
 
     def _is_zero(self, source: Separated) -> bool:
         return self.initial.is_zero and super()._is_zero(source)
@@ -71,10 +69,8 @@ class Flow(Refinement):
     def _duhamel(self, levels: Levels, load: Train) -> Comparison:
         spectrum, log_load = levels.fine.spectrum, log_norm(load)
         end = min(self.time, 40 / spectrum.lowest) if spectrum.lowest > 0 else self.time
-        first, count = (
-            self.tol * end / 100,
-            2 + int(math.log(1 / self.tol) / 3 - min(0, spectrum.lowest * end) / 4),
-        )
+        first = self.tol * end / 100
+        count = 2 + int(math.log(1 / self.tol) / 3 - min(0, spectrum.lowest * end) / 4)
         for _ in range(4):
             times = Times.until(end, first, count)
             result = self._summed(levels, load, times)

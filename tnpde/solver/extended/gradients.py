@@ -18,7 +18,7 @@ from tnpde.core.tensors.operators import applied, transposed
 from tnpde.core.tensors.pencils import Pencil
 from tnpde.core.tensors.plans import shared
 from tnpde.core.tensors.rounding import rounded, rounded_sum
-from tnpde.core.tensors.train import Train, inner
+from tnpde.core.tensors.train import Train, dot
 from tnpde.solver.extended.linearised import composed
 from tnpde.solver.extended.settings import Settings
 from tnpde.solver.galerkin import alternating
@@ -52,11 +52,6 @@ class Bindings:
             if isinstance(value, Tensor) and value.requires_grad:
                 self.symbols.append(symbol)
                 self.tensors.append(value)
-
-
-def _dot(a: Train, b: Train) -> float:
-    mantissa, log = inner(a, b)
-    return float(mantissa * log.exp())
 
 
 class Adjoint(Dependence):
@@ -154,7 +149,7 @@ class Adjoint(Dependence):
         adjoint = self._solved(right, True) if right.log_weights.isfinite().all() else right
         return [
             sum(
-                _dot(a, b)
+                dot(a, b)
                 for a, b in zip((adjoint, whole), self._load(index), strict=True)
                 if b is not None
             )

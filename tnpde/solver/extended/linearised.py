@@ -52,12 +52,10 @@ class _Remainder(Stored):
     """``g - N(u) + J u``, in separated form as closely as it is asked for."""
 
     def __init__(self, source: Field, expr: sp.Expr, u: Separated, slope: Separated) -> None:
-        self.box, self.name, self.axes, self.key = (
-            source.box,
-            "The source with the nonlinearity",
-            (),
-            id(self),
-        )
+        self.box = source.box
+        self.name = "The source with the nonlinearity"
+        self.axes = ()
+        self.key = id(self)
         self._source, self._expr, self._u, self._slope = source, expr, u, slope
 
     def _separate(self, request: Request) -> Separated:
@@ -94,9 +92,7 @@ def linearised(
     else:
         u = replace(at.separated.to("cpu").rounded(slack).trimmed(slack), error=0.0)
         rough = composed(derivative, u, box, request).rounded(request.tol).trimmed(request.tol)
-        slope, right = (
-            Stored(rough, box, "nonlinearity"),
-            _Remainder(source, expr, u, replace(rough, error=0.0)),
-        )
+        slope = Stored(rough, box, "nonlinearity")
+        right = _Remainder(source, expr, u, replace(rough, error=0.0))
     parts = (*pde.parts, Part(slope, pde.sign))
     return pde.altered(parts=parts, nonlinearity=None), right

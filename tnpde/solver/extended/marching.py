@@ -56,10 +56,8 @@ class March:
         """One step, the state after it, and a length for the next."""
         box, settings = self.pde.box.during(state.time, end), self.settings
         pde = self.pde.bound({}, box).altered(initial=replace(state.value, error=0.0), steady=False)
-        source, start = (
-            self.source.bound(box, {}),
-            known.fine if known else Function.of(box, state.value).with_estimate(0.0),
-        )
+        source = self.source.bound(box, {})
+        start = known.fine if known else Function.of(box, state.value).with_estimate(0.0)
         # Below the rounding error of its start, a solution has no digits left to ask for.
         floor = state.value.log_norm + math.log(1e-14 / tol)
         if pde.nonlinearity:

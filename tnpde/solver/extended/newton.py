@@ -32,12 +32,10 @@ class Newton:
 
     def __init__(self, pde: PDE, source: Field, settings: Settings) -> None:
         assert pde.nonlinearity is not None
-        self.pde, self.source, self.settings, self.expr = (
-            pde,
-            source,
-            settings,
-            pde.nonlinearity.expr,
-        )
+        self.pde = pde
+        self.source = source
+        self.settings = settings
+        self.expr = pde.nonlinearity.expr
         self.run: Refinement
         self._meshes: Sequence[meshes.Mesh] = ()
 
@@ -89,19 +87,15 @@ class Newton:
         last, previous = math.inf, (u, u)  # the last step's size, and its two ends
         for _ in range(60):
             expected = min(last**2, u.error_estimate or 1.0, 1.0)
-            aim, rough = (
-                max(tol / 2, min(ROUGH, expected * max(expected, 1e-4))),
-                max(1e-5, min(expected, 0.1) / 30),
-            )
+            aim = max(tol / 2, min(ROUGH, expected * max(expected, 1e-4)))
+            rough = max(1e-5, min(expected, 0.1) / 30)
             try:
                 problem = linearised(
                     self.pde, self.source, expr, u, aim / 30, self.settings.request(rough)
                 )
                 new = self.linear(*problem, aim, u)
-                change, noise = (
-                    self.distance(new, u),
-                    2 * (aim + min(u.error_estimate, 1) * (best is not None)),
-                )
+                change = self.distance(new, u)
+                noise = 2 * (aim + min(u.error_estimate, 1) * (best is not None))
             except (Undefined, AccuracyError) as error:
                 near = best is not None and last < 0.01
                 if isinstance(error, AccuracyError) and (near or self.settings.deadline.passed):

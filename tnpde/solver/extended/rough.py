@@ -75,12 +75,10 @@ class Successive(Generic[T]):
     def __init__(
         self, compute: Callable[[float, float], T], tol: float, failure: AccuracyError
     ) -> None:
-        self._compute, self.tol, self.failure, self.blur = (
-            compute,
-            tol,
-            failure,
-            min(0.4, 2 * tol**0.6),
-        )
+        self._compute = compute
+        self.tol = tol
+        self.failure = failure
+        self.blur = min(0.4, 2 * tol**0.6)
         self.results: list[T] = []
 
     def value(self, pick: Callable[[T], Function]) -> Function:

@@ -134,11 +134,9 @@ class Trajectory:
             raise error.missed(estimate, self.tol, cause, self if lenient else error.best) from None
 
     def _march(self, settings: Settings) -> None:
-        march, start, plan = (
-            March(self.pde, self.source, settings),
-            self._start(settings),
-            self.legs,
-        )
+        march = March(self.pde, self.source, settings)
+        start = self._start(settings)
+        plan = self.legs
         try:
             if self.pde.nonlinearity and not plan and self.aim < ROUGH:
                 plan = march.legs(start, self.t_end, ROUGH)
@@ -174,11 +172,9 @@ class Trajectory:
     def _stepped(self, time: float, settings: Settings) -> Function:
         if not self.legs:
             self._march(settings)
-        best, aim, tol = (
-            Function.of(self.pde.box, replace(ZERO, error=math.inf)),
-            self.aim,
-            self.tol,
-        )
+        best = Function.of(self.pde.box, replace(ZERO, error=math.inf))
+        aim = self.aim
+        tol = self.tol
         for _ in range(6):
             covering = [
                 leg for leg in (*self.legs, *self.extra) if leg.start.time < time <= leg.end

@@ -138,10 +138,8 @@ def trained(
 
 def _turns(network: Perceptron, target: Target) -> Tensor:
     """For each unit, the most that its argument changes between two nodes, where it is active."""
-    inputs, (weight, bias) = (
-        network.inputs(Jet.of(target.nodes, target.derivatives)),
-        network.layers[-1],
-    )
+    inputs = network.inputs(Jet.of(target.nodes, target.derivatives))
+    weight, bias = network.layers[-1]
     z = inputs.linear(weight.__rmatmul__, bias)
     change = (z.first * target.spacings.T[:, :, None]).square().sum(0).sqrt()
     return (change * (z.value.abs() < 3 + change)).amax(0)

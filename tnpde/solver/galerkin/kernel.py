@@ -126,10 +126,8 @@ class _Pairs:
         times = Times.between(first.min(), max(last, 2 * first.max()), density)
 
         x, y = (system.like.new_tensor(points[rows]) for points in (self.x, self.y))
-        t, log_weights = (
-            x.new_tensor(times.values)[:, None],
-            x.new_tensor(times.log_weights)[:, None],
-        )
+        t = x.new_tensor(times.values)[:, None]
+        log_weights = x.new_tensor(times.log_weights)[:, None]
         signs = (t >= x.new_tensor(first)).to(x)
         logs, noise = log_weights - form.box.log_volume + 0 * signs, 0 * signs
         for axis, (basis, pencil) in enumerate(zip(system.bases, system.pencils, strict=True)):

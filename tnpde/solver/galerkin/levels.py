@@ -179,10 +179,8 @@ class Levels:
         deadline: Deadline,
     ) -> Comparison:
         """By the alternating solver, to the algebraic tolerance ``tol`` and then a part of it."""
-        coarse_load, near = (
-            self.coarse.load(source),
-            min((start and start.error_estimate) or 1.0, 1.0),
-        )
+        coarse_load = self.coarse.load(source)
+        near = min((start and start.error_estimate) or 1.0, 1.0)
         guess = (
             first_guess(self.coarse, coarse_load)
             if start is None
@@ -192,10 +190,8 @@ class Levels:
         embedded = coarse.train.mapped(self.embeddings)
         if coarse.obstacle:
             # With no second solution to compare, nothing bounds the error of the space.
-            function, gap = (
-                self.fine.function(embedded),
-                max(coarse.error, start.error_estimate if start else 1.0),
-            )
+            function = self.fine.function(embedded)
+            gap = max(coarse.error, start.error_estimate if start else 1.0)
             return Comparison(
                 function, log_norm(embedded), gap, coarse.error, coarse.obstacle, function
             )

@@ -120,10 +120,8 @@ class HeadSteps:
         )
         model.source_tol = min(self.aim / 10, 10 * max(1e-9, *(s.error for s in refit.sources)))
         pairs = zip(self.sources, self.references, strict=True)
-        before, self.error = (
-            self.error,
-            max(certified_error(model.function(f), u, self.tol) for f, u in pairs),
-        )
+        before = self.error
+        self.error = max(certified_error(model.function(f), u, self.tol) for f, u in pairs)
         frozen = fixed and not self.options.hidden
         self.finished = (
             self.error <= self.tol / 2

@@ -86,10 +86,8 @@ class Integrals:
             cores = (
                 site.at(n) * w.sqrt()[:, None] for site, (n, w) in zip(sites, rules, strict=True)
             )
-            (square, a), (cross, b) = (
-                inner(left, left),
-                inner(left, Train(tuple(cores), log_weights.to(like))),
-            )
+            square, a = inner(left, left)
+            cross, b = inner(left, Train(tuple(cores), log_weights.to(like)))
             total = total + square * a.exp() - 2 * cross * b.exp() + math.exp(2 * source.log_norm)
         return total / len(codes)
 

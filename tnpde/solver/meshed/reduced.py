@@ -102,10 +102,8 @@ class Reduced:
             whole = whole if equations.lift is None else Train.stack([whole, equations.lift])
             whole = rounded(whole, tol / 2)
             columns = zip(meshes, richer, profiles(whole)[1:], strict=True)
-            before, meshes = (
-                meshes,
-                [m.refined(r, own.cpu(), share * inner / tol) for m, r, own in columns],
-            )
+            before = meshes
+            meshes = [m.refined(r, own.cpu(), share * inner / tol) for m, r, own in columns]
             if obstacle or (meshes == before and inner == tol):
                 break
         weights = indexed(whole, self.box.random, latest.partitions[1:])

@@ -10,6 +10,7 @@ from tnpde.core.functions.cross import Request
 from tnpde.core.functions.fields import BlackBox, Field
 from tnpde.core.functions.function import Function
 from tnpde.core.functions.separated import Separated
+from tnpde.core.functions.tables import tabulated
 from tnpde.core.limits import AccuracyError, Deadline
 from tnpde.core.spaces.mesh import Mesh
 from tnpde.solver.galerkin.adaptive import MAX_RANK, Report
@@ -100,10 +101,8 @@ def solve_on_mesh(
         while missed > aim and not deadline.passed:
             y = draw(discrete, 8 + interior.shape[1] // 4, rng)
             fresh = discrete.solve(y)
-            size, fresh = (
-                inside.squares(fresh),
-                fresh - affine.lifts @ coefficients_at(affine.data, y),
-            )
+            size = inside.squares(fresh)
+            fresh = fresh - affine.lifts @ coefficients_at(affine.data, y)
             fresh[discrete.fixed] = 0
             if interior.size:
                 rest = fresh - basis @ (basis.T @ (inside.matrix() @ fresh))
@@ -118,7 +117,7 @@ def solve_on_mesh(
         )
         y = draw(discrete, _CHECKS, rng)
         estimate = error + sampled_error(
-            inside, function.slices(inside.nodes, y), discrete.solve(y)
+            inside, tabulated(function, inside.nodes, y), discrete.solve(y)
         )
         report(estimate)
         if estimate > max(tol, 0.8 * best.error_estimate):

@@ -26,10 +26,10 @@ def test_the_expected_error_contracts_by_the_theory_s_factor():
 def test_the_loss_settles_at_the_theory_s_level():
     (x,) = slides.UNIT.x
     loss = natural.Distance(sp.legendre(5, 2 * x - 1) * 11**0.5, slides.UNIT)
-    descent, levels = (
-        natural.Descent(natural.Linear(slides.UNIT, 3), loss, natural.Scheme(samples=6, **QUASI)),
-        [],
+    descent = natural.Descent(
+        natural.Linear(slides.UNIT, 3), loss, natural.Scheme(samples=6, **QUASI)
     )
+    levels = []
     for _ in range(2000):
         descent.step()
         levels.append(1 + float(descent.model.parameters.square().sum()))

@@ -46,18 +46,14 @@ class _Draws:
 
     def _climb(self, k: int) -> None:
         """Draw the varied core, and an index for each subtree that hangs off the path."""
-        node, (isometries, _), count = (
-            self.tree.shape.nodes[k],
-            self.tree.complements,
-            len(self.here[k]),
-        )
+        node = self.tree.shape.nodes[k]
+        isometries, _ = self.tree.complements
+        count = len(self.here[k])
         core = self.tree.cores[k].flatten(0, -2)
         varied = core.new_tensor(self.rng.standard_normal((count, len(core))))
         self.varied.append(varied if k == self.root else varied - varied @ core @ core.T)
-        rows, states = (
-            [self.here[k]],
-            [_one_hot(core.new_ones(count, isometries[k].shape[-1]), self.rng)],
-        )
+        rows = [self.here[k]]
+        states = [_one_hot(core.new_ones(count, isometries[k].shape[-1]), self.rng)]
         for child in () if isinstance(node, int) else node:
             block = torch.einsum("psj,nj->nps", isometries[child], self.rising[child])
             self.guesses[child] = guess = _one_hot(block.square().sum(1), self.rng)

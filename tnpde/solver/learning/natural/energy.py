@@ -16,6 +16,7 @@ from torch import Tensor
 from tnpde.core.functions.function import Function
 from tnpde.core.functions.on_mesh import indexed
 from tnpde.core.functions.separated import add
+from tnpde.core.functions.tables import tabulated
 from tnpde.core.limits import Deadline
 from tnpde.core.tensors.rounding import left_singular, rank_within
 from tnpde.core.tensors.trees import Tree
@@ -162,5 +163,5 @@ class EnergyFit(Growth):
         exact = affine.discrete.solve(y)
         inside = affine.discrete.space.region()
         return result.with_estimate(
-            self.floor + sampled_error(inside, result.slices(inside.nodes, y), exact, odds)
+            self.floor + sampled_error(inside, tabulated(result, inside.nodes, y), exact, odds)
         )

@@ -66,11 +66,9 @@ class Growth(ABC):
         model = self.descent.model
         if isinstance(model, TensorNetwork):
             model = grown(model, min(error, 1.0), bold, self.max_rank, self.descent.rng)
-            dimension, notes, times = (
-                model.tangent().dimension,
-                self.descent.notes,
-                self.history.seconds,
-            )
+            dimension = model.tangent().dimension
+            notes = self.descent.notes
+            times = self.history.seconds
             # A step's samples and its cost for each both grow with the dimension.
             if (
                 len(times) > 1

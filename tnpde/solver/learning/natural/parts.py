@@ -77,12 +77,10 @@ class Line:
         projection: Projection,
         retraction: Retraction,
     ) -> None:
-        self.number, self.tangent, self.sample, self._retraction = (
-            number,
-            tangent,
-            sample,
-            retraction,
-        )
+        self.number = number
+        self.tangent = tangent
+        self.sample = sample
+        self._retraction = retraction
         self._local = loss.at(tangent.model, sample.points)
         self._values = tangent.model.values(sample.points)
         self._gradient = sample.weights[:, None] * self._local.gradient(self._values)

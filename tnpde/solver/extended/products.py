@@ -1,0 +1,83 @@
+"""The eigenpairs of a sum of one-axis operators, which are products."""
+
+import heapq
+import math
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tnpde.core.tensors.pencils import Pencil
+from tnpde.core.tensors.plans import shared
+from tnpde.core.tensors.train import Train
+from tnpde.solver.galerkin.adaptive import SAFETY
+from tnpde.solver.galerkin.levels import Levels
+from tnpde.solver.galerkin.system import System
+
+
+class Pairs(NamedTuple):
+    """Rising eigenvalues, their vectors of norm one, and a relative error of those."""
+
+    values: np.ndarray
+    vectors: list[Train]
+    error: float = 0.0
+    obstacle: str | None = None
+
+
+def _sorted(pencil: Pencil) -> tuple[np.ndarray, Tensor]:
+    values, order = pencil.values.sort()
+    vectors = torch.diag(torch.ones_like(values)) if pencil.vectors is None else pencil.vectors
+    return values.cpu().numpy(), vectors[:, order] / vectors[:, order].norm(dim=0)
+
+
+def _lowest_sums(values: Sequence[np.ndarray]) -> Iterator[tuple[float, dict[int, int]]]:
+    """The sums of one value from each list, rising; each with its indices that are not zero."""
+    queue: list[tuple[float, tuple[int, ...]]] = [(sum(own[0] for own in values), ())]
+    while queue:
+        total, raised = heapq.heappop(queue)
+        indices = {axis: raised.count(axis) for axis in raised}
+        yield total, indices
+        for axis in range(max(raised, default=0), len(values)):
+            if (index := indices.get(axis, 0) + 1) < len(values[axis]):
+                rise = values[axis][index] - values[axis][index - 1]
+                heapq.heappush(queue, (total + rise, (*raised, axis)))
+
+
+def products(system: System, count: int) -> tuple[Pairs, list[dict[int, int]]]:
+    """The lowest eigenpairs of the separable part, and each one's excited axes."""
+    values, vectors = zip(*shared(_sorted, system.pencils), strict=True)
+    sums, indices = zip(*islice(_lowest_sums(values), count), strict=True)
+    ground = shared(lambda own: own[None, :, :1], vectors)
+    trains = [
+        Train.of(
+            [
+                vectors[k][None, :, own[k], None] if k in own else core
+                for k, core in enumerate(ground)
+            ]
+        )
+        for own in indices
+    ]
+    return Pairs(np.array(sums), trains), list(indices)
+
+
+def by_products(levels: Levels, count: int, tol: float) -> Pairs:
+    """A separable operator's pairs. Their error is the sum in squares of the axes' errors."""
+    pairs, indices = products(levels.fine, count)
+
+    def errors(embedding: Tensor, coarse: Pencil, fine: Pencil) -> np.ndarray:
+        (_, rough), (values, exact) = _sorted(coarse), _sorted(fine)
+        rough, result = embedding[: len(exact), : len(rough)] @ rough, np.ones(len(values))
+        for k in range(min(count, rough.shape[1])):
+            same = np.flatnonzero(
+                abs(values - values[k])[: rough.shape[1]] <= tol * np.ptp(values[: k + 3])
+            )
+            span = rough[:, same.tolist()]
+            result[k] = float((exact[:, k] - span @ (exact[:, k] @ span)).norm())
+        return result
+
+    each = shared(errors, levels.embeddings, levels.coarse.pencils, levels.fine.pencils)
+    gap = max(math.hypot(*(row[own.get(k, 0)] for k, row in enumerate(each))) for own in indices)
+    return pairs._replace(error=SAFETY * gap + 1e-15 * len(each) ** 0.5)
