@@ -320,6 +320,11 @@ def as_field(value: Any, box: Box, name: str) -> Field:
             return BlackBox(lambda points: value(points[:, columns]), box, name)
     if isinstance(value, Field | Function):
         raise ValueError(f"{name} lives on {value.box}, but the domain is {box}.")
+    if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
+        raise ValueError(
+            f"{name} is a tensor that wants gradients, but a field passes none. Write a SymPy "
+            f"symbol there and bind it with values=, or use the tensor's detach()."
+        )
     if isinstance(value, Tensor | np.ndarray) and value.ndim == 0:
         value = value.item()
     if isinstance(value, numbers.Real) and not isinstance(value, sp.Basic):

@@ -32,6 +32,13 @@ class Pencil:
         """A symmetric pencil in its own eigenvectors."""
         return self if self.vectors is None else Pencil(torch.diag(self.values))
 
+    @property
+    def ground(self) -> Tensor:
+        """The vector of the lowest value."""
+        return (_eye(self.values) if self.vectors is None else self.vectors)[
+            :, self.values.argmin()
+        ]
+
     @cached_property
     def rotated(self) -> Tensor:
         """The whole stiffness in the basis of ``vectors``."""

@@ -20,6 +20,9 @@ def chunk_rows(train: Train) -> int:
 def _step(state: Tensor, values: Tensor, core: Tensor) -> Tensor:
     """``(N, K, r), (N, n), (K, r, n, s) -> (N, K, s)``, through the smaller intermediate."""
     terms, r, n, s = core.shape
+    if terms == 1 and min(r, s) > 8 and n * s < 400:  # on such small blocks, bmm is a plain loop
+        pairs = state[:, 0].T.contiguous()[:, None] * values.T.contiguous()
+        return (core.reshape(r * n, s).T @ pairs.view(r * n, -1)).T[:, None]
     if terms == 1 and r > 1 and n <= 2 * r:
         return values[:, None] @ (state[:, 0] @ core.reshape(r, n * s)).view(-1, n, s)
     matrices = torch.tensordot(values, core, ([1], [2]))  # (N, K, r, s)

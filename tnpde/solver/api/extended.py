@@ -17,8 +17,9 @@ from tnpde.core.spaces.box import TIME
 from tnpde.core.spaces.mesh import Mesh
 from tnpde.solver.api.arguments import check_device, check_pde
 from tnpde.solver.api.methods import Galerkin
+from tnpde.solver.extended.differences import Differences
 from tnpde.solver.extended.eigenpairs import lowest
-from tnpde.solver.extended.gradients import Bindings, Differences
+from tnpde.solver.extended.gradients import Bindings
 from tnpde.solver.extended.trajectory import MeshTrajectory, Trajectory
 from tnpde.solver.learning.loop import reporting
 from tnpde.solver.meshed.eigenpairs import lowest_on_mesh
@@ -93,7 +94,7 @@ def evolve(
 
     result = compute(bindings.numbers, tol)
     if bindings.tensors:
-        differences = Differences(bindings, compute, tol)
+        differences = Differences(bindings, compute, result, tol)
         result.track = lambda u, time: u.depending(differences.of(lambda side: side.value(time)))
     return result
 
@@ -154,11 +155,15 @@ def eigs(
     eigenvalues, functions = compute(bindings.numbers, tol)
     if not bindings.tensors:
         return eigenvalues, functions
-    differences = Differences(bindings, compute, tol)
+    differences = Differences(bindings, compute, (eigenvalues, functions), tol)
 
     def pull(weights: Tensor) -> list[float]:
-        sides = map(differences.sides, range(len(bindings.tensors)))
-        return [float(weights @ (above[0] - below[0])) / width for below, above, width in sides]
+        rows = weights.nonzero()[:, 0]
+        slopes = (
+            differences.quotient(index, lambda side: side[0][rows])
+            for index in range(len(bindings.tensors))
+        )
+        return [float(weights[rows] @ own) for own in slopes]
 
     def aligned(index: int, side: tuple[Tensor, list[Function]]) -> Function:
         other = side[1][index]

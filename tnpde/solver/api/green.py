@@ -18,7 +18,8 @@ from tnpde.core.tensors.plans import shared
 from tnpde.core.tensors.train import Train
 from tnpde.solver.api.arguments import check_plain
 from tnpde.solver.api.methods import Galerkin, Method, Prepared
-from tnpde.solver.extended.gradients import Adjoint, Bindings, Differences
+from tnpde.solver.extended.differences import Differences
+from tnpde.solver.extended.gradients import Adjoint, Bindings
 from tnpde.solver.galerkin.adaptive import Report
 from tnpde.solver.galerkin.kernel import kernel
 from tnpde.solver.galerkin.refit import certificate, certified_error
@@ -70,14 +71,14 @@ class Green:
         return results
 
     def solve(self, source: Field, guess: Field | None = None) -> Function:
-        bindings, prepared, system = self.bindings, self.prepared, None
+        bindings, prepared, last = self.bindings, self.prepared, None
         bound, start = (
             own and own.bound(self.pde.box, bindings.numbers) for own in (source, guess)
         )
         assert bound is not None
         with reporting(self._progress, "refine") as report:
             if self._solve is prepared:
-                u, system = prepared.solved(bound, report, start)
+                u, last = prepared.solved(bound, report, start)
             else:
                 u = self._solve(bound, report)
         if not bindings.tensors:
@@ -85,9 +86,9 @@ class Green:
         for field in (source, *self.pde.fields):
             for symbol in field.stray.intersection(bindings.symbols):
                 field.check_smooth(symbol)
-        if system is not None:
+        if last is not None:
             settings = partial(prepared.method.settings, prepared.device, prepared.seed)
-            return u.depending(Adjoint(self.pde, source, bindings, u, system, self.tol, settings))
+            return u.depending(Adjoint(self.pde, source, bindings, u, last, self.tol, settings))
 
         def compute(numbers: dict[Any, float], tol: float) -> Function:
             nearby = Green(
@@ -95,7 +96,7 @@ class Green:
             )
             return nearby.solve(source, guess)
 
-        return u.depending(Differences(bindings, compute, self.tol).of(lambda side: side))
+        return u.depending(Differences(bindings, compute, u, self.tol).of(lambda side: side))
 
     def loosened(self, tol: float) -> "Green":
         """That of the same PDE, to another tolerance."""

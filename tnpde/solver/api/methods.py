@@ -20,8 +20,8 @@ from tnpde.solver.extended.rough import Successive, blurred, with_blurred_data
 from tnpde.solver.extended.settings import Settings
 from tnpde.solver.galerkin.adaptive import Refinement, Report, Solver, silent
 from tnpde.solver.galerkin.families import Family, Neural, Sized
+from tnpde.solver.galerkin.hierarchy import Spaces
 from tnpde.solver.galerkin.refit import solve_in, unsuitable
-from tnpde.solver.galerkin.system import System
 from tnpde.solver.meshed.solver import solve_on_mesh
 from tnpde.solver.problems.pde import PDE
 
@@ -134,8 +134,8 @@ class Prepared:
 
     def solved(
         self, source: Field, report: Report, guess: Field | None = None
-    ) -> tuple[Function, Callable[[], System] | None]:
-        """The solution, and where there is one the linear system that it solves."""
+    ) -> tuple[Function, Callable[[], Spaces] | None]:
+        """The solution, and where there is one the spaces of the linear system that it solves."""
         deadline, features = self.deadline(), self.method.features
         if self.pde.nonlinearity:
             newton = Newton(self.pde, source, self.method.settings(self.device, self.seed, report))
@@ -147,7 +147,7 @@ class Prepared:
         if features is None:
             run = Refinement(self.solver(deadline), source, self.tol, deadline, report)
             try:
-                return run.run(), lambda: run.levels.fine
+                return run.run(), lambda: (run.solver.hierarchy, run.meshes)
             except RoughData as failure:
                 if deadline.passed or self.solver().form.worst[0] > self.tol:
                     raise

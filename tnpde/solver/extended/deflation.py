@@ -9,7 +9,7 @@ from tnpde.core.tensors.norms import log_norm
 from tnpde.core.tensors.operators import between
 from tnpde.core.tensors.rounding import rounded, rounded_sum
 from tnpde.core.tensors.train import Train, dot
-from tnpde.solver.extended.products import Pairs, products
+from tnpde.solver.extended.products import Pairs, ritz_vectors
 from tnpde.solver.extended.settings import Settings
 from tnpde.solver.extended.sweeps import EigenSweeper
 from tnpde.solver.galerkin import alternating
@@ -34,6 +34,7 @@ class Deflation:
     def __init__(self, count: int, settings: Settings, max_rank: int) -> None:
         self.count, self.settings, self.max_rank = count, settings, max_rank
         self.rng = np.random.default_rng(settings.seed)
+        self._rough: tuple[System, list[Train]] | None = None
 
     def _one(
         self, system: System, known: Pairs, guess: Train, tol: float
@@ -69,9 +70,11 @@ class Deflation:
         return between(vector, system.operator, vector), outcome._replace(train=vector)
 
     def _fresh(self, system: System, index: int) -> Train:
-        """A mixture of the separable part's vectors, so that no symmetry hides an eigenvalue."""
-        vectors = products(system, index + 6)[0].vectors
-        weights = 0.3 * self.rng.standard_normal(len(vectors))
+        """A rough vector with some of its neighbours, so that no symmetry hides an eigenvalue."""
+        if self._rough is None or self._rough[0] is not system:
+            self._rough = system, ritz_vectors(system, self.count + _MAX_EXTRA + 3)
+        vectors = self._rough[1][: index + 4]
+        weights = 0.1 * self.rng.standard_normal(len(vectors))
         weights[min(index, len(vectors) - 1)] = 1
         return combined(weights, vectors, 1e-3)
 

@@ -13,7 +13,7 @@ from tnpde.core.tensors.train import Train, dot
 from tnpde.solver.extended.deflation import Deflation, combined
 from tnpde.solver.extended.products import Pairs, by_products
 from tnpde.solver.extended.settings import Settings
-from tnpde.solver.galerkin.adaptive import SAFETY, STALLED, Stopped, check_size
+from tnpde.solver.galerkin.adaptive import SAFETY, STALLED, Stopped, check_size, too_rough
 from tnpde.solver.problems.pde import PDE
 
 
@@ -45,6 +45,8 @@ def lowest(
     best, errors, inner_tol, guarded = None, [math.inf] * 6, max(aim / 4, 1e-3), True
     sweeping = False
     try:
+        if form.worst[0] > aim:
+            raise too_rough(form.worst[1], form.worst[0], settings.deadline)
         while True:
             check_size(meshes)
             levels = hierarchy.levels(meshes)

@@ -7,17 +7,23 @@ initial value, and a sum of such applied to the load. There are no steps in time
 import math
 from collections.abc import Sequence
 
+from torch import Tensor
+
 from tnpde.core.functions.fields import Field
 from tnpde.core.functions.function import Function
 from tnpde.core.functions.separated import Separated
 from tnpde.core.kernels.semigroup import Times
 from tnpde.core.limits import Deadline
 from tnpde.core.tensors.norms import log_norm
+from tnpde.core.tensors.pencils import Pencil
+from tnpde.core.tensors.plans import shared
 from tnpde.core.tensors.train import Train
 from tnpde.solver.galerkin.adaptive import Refinement, Report, Solver
 from tnpde.solver.galerkin.levels import Comparison, Levels
 from tnpde.solver.galerkin.meshes import Mesh
 from tnpde.solver.galerkin.sensitivity import Sensitivity, sensitivity
+
+_ROUNDING = 1e-14  # of one axis's factor, once it is resolved and projected
 
 
 class TooLarge(Exception):
@@ -80,6 +86,17 @@ class Flow(Refinement):
             first, count = first * max(self.tol / error / 30, 1e-12), count + 1
         return result._replace(algebraic=result.algebraic + error)
 
+    def _leak(self, levels: Levels, start: Train, flowed: Function) -> float:
+        """The log norm of what becomes of the start's rounding errors. They may lie in each axis's
+        slowest mode, where the start itself has nothing."""
+
+        def disturbed(core: Tensor, pencil: Pencil) -> Tensor:
+            return core + _ROUNDING * core.norm(dim=2, keepdim=True) * pencil.ground[:, None]
+
+        cores = shared(disturbed, start.cores, levels.fine.pencils)
+        other = self._summed(levels, Train(tuple(cores), start.log_weights), Times.at(self.time))
+        return log_norm(Train.stack([other.function.train, flowed.train.scaled(-1)]))
+
     def _compared(
         self, levels: Levels, source: Separated, latest: Function | None, inner: float
     ) -> Comparison:
@@ -98,9 +115,12 @@ class Flow(Refinement):
         algebraic = sum(
             share * (part.algebraic + 1e-15) for share, part in zip(shares, parts, strict=True)
         )
-        if self.initial.error > 1e-12:  # mere rounding errors differ between the levels, and show
-            growth = self.initial.log_norm - fine.spectrum.lowest * self.time - self.log_scale
+        growth = self.initial.log_norm - fine.spectrum.lowest * self.time - self.log_scale
+        if self.initial.error > 1e-12:
             algebraic += self.initial.error * math.exp(min(growth, 300))
+        elif growth > max(math.log(self.tol / 100 / _ROUNDING), 3):
+            leak = self._leak(levels, start, parts[0].function)
+            algebraic += math.exp(min(leak - self.log_scale, 300))
         return Comparison(
             Function(fine.form.box, parts[0].function.features, train),
             self.log_scale,

@@ -3,17 +3,19 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cache, cached_property
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
+import numpy as np
 import sympy as sp
 from torch import Tensor
 
 from tnpde.core.functions.dependence import Dependence, Functional
 from tnpde.core.functions.fields import Field
 from tnpde.core.functions.function import Function
-from tnpde.core.functions.separated import add
+from tnpde.core.functions.separated import Separated, add
 from tnpde.core.limits import AccuracyError
+from tnpde.core.tensors.norms import log_norm
 from tnpde.core.tensors.operators import applied, transposed
 from tnpde.core.tensors.pencils import Pencil
 from tnpde.core.tensors.plans import shared
@@ -24,6 +26,7 @@ from tnpde.solver.extended.settings import Settings
 from tnpde.solver.galerkin import alternating
 from tnpde.solver.galerkin.adaptive import MAX_RANK
 from tnpde.solver.galerkin.general import equations, first_guess
+from tnpde.solver.galerkin.hierarchy import Spaces
 from tnpde.solver.galerkin.system import Layout, Load, System
 from tnpde.solver.problems.pde import PDE
 from tnpde.solver.problems.weak_form import WeakForm
@@ -54,6 +57,13 @@ class Bindings:
                 self.tensors.append(value)
 
 
+class Change(NamedTuple):
+    """For one symbol, ``r`` on the free functions, and the derivative of the Dirichlet data."""
+
+    right: Train | None
+    lift: Train | None
+
+
 class Adjoint(Dependence):
     """The derivatives of the Galerkin solution ``u`` of a stationary problem on a box.
 
@@ -69,130 +79,95 @@ class Adjoint(Dependence):
         source: Field,
         bindings: Bindings,
         u: Function,
-        system: Callable[[], System],
+        spaces: Callable[[], Spaces],
         tol: float,
         settings: Callable[[], Settings],
     ) -> None:
         self.pde, self.source, self.bindings, self.tensors = pde, source, bindings, bindings.tensors
-        self.u, self._system, self.tol, self._settings = u, system, max(tol / 10, 1e-13), settings
-        self._load = cache(self._derived)
+        self.u, self._spaces, self.tol, self._settings = u, spaces, max(tol / 10, 1e-13), settings
         self._tangents: dict[int, Function] = {}
 
-    @cached_property
-    def system(self) -> System:
-        return self._system()
-
-    @cached_property
-    def _coefficients(self) -> Train:
-        return rounded(self.system.projected(self.u.separated), self.tol / 100)
-
-    def _derived(self, index: int) -> tuple[Train | None, Train | None]:
-        """``r`` on the free functions, and the derivative of the Dirichlet data's lift."""
-        system, numbers, symbol = self.system, self.bindings.numbers, self.bindings.symbols[index]
-        box, request = system.form.box, self._settings().request(self.tol / 10)
-        rates = self.pde.mapped(lambda field: field.rate(symbol).bound(box, numbers))
-        sign = system.form.pde.sign / self.pde.sign  # binding may have turned the operator round
+    def _rates(self, symbol: sp.Symbol, form: WeakForm) -> tuple[WeakForm, Separated]:
+        """The derivatives of the form and of the source."""
+        numbers, request = self.bindings.numbers, self._settings().request(self.tol / 10)
+        rates = self.pde.mapped(lambda field: field.rate(symbol).bound(form.box, numbers))
+        sign = form.pde.sign / self.pde.sign  # binding may have turned the operator round
         rates = rates.altered(
             steady=False, parts=[p._replace(scale=sign * p.scale) for p in rates.parts]
         )
-        source = self.source.rate(symbol).bound(box, numbers).separated(request)
+        source = self.source.rate(symbol).bound(form.box, numbers).separated(request)
         if self.pde.nonlinearity:
-            rate = self.pde.nonlinearity.rate(symbol).bound(box, numbers).expr
-            source = add(
-                [source, composed(rate, self.u.compact.to("cpu"), box, request).scaled(-1)]
-            )
-        own = System(Layout(WeakForm(rates, request, elliptic=False), system.groups), system.bases)
-        volume, lift = own.load(source.scaled(system.form.pde.sign))
-        products = [applied(own.operator, self._coefficients)] if own.form.terms else []
-        products += [] if lift is None else [applied(system.operator, lift)]
-        parts = [
-            rounded(train)
-            for train in (*volume, *(system.free_part(p).scaled(-1) for p in products))
-        ]
-        parts = [part for part in parts if part.log_weights.isfinite().all()]
-        return rounded_sum(parts) if parts else None, lift
+            rate = self.pde.nonlinearity.rate(symbol).bound(form.box, numbers).expr
+            term = composed(rate, self.u.compact.to("cpu"), form.box, request)
+            source = add([source, term.scaled(-1)])
+        return WeakForm(rates, request, elliptic=False), source.scaled(form.pde.sign)
 
-    def _solved(self, right: Train, adjoint: bool) -> Train:
-        system, load, settings = self.system, Load([right], None), self._settings()
+    def _derived(self, system: System, u: Train, form: WeakForm, source: Separated) -> Change:
+        own = System(Layout(form, system.groups), system.bases)
+        volume, lift = own.load(source)
+        products = [applied(own.operator, u)] if form.terms else []
+        products += [] if lift is None else [applied(system.operator, lift)]
+        parts = [*volume, *(system.free_part(p).scaled(-1) for p in products)]
+        parts = [part for part in map(rounded, parts) if part.log_weights.isfinite().all()]
+        return Change(rounded_sum(parts) if parts else None, lift)
+
+    @cached_property
+    def _equations(self) -> tuple[System, list[Change]]:
+        """On meshes that serve the derivatives too. Those may have features that the solution
+        lacks, as where a term vanishes at the present numbers. One mixture stands for them all."""
+        (hierarchy, meshes), rng = self._spaces(), np.random.default_rng(0)
+        rates = [self._rates(symbol, hierarchy.form) for symbol in self.bindings.symbols]
+        data = [own for form, source in rates for own in (*form.data, source) if not own.is_zero]
+        aim, missed = max(30 * self.tol, 1e-10), math.inf
+        meshes = hierarchy.resolving(meshes, data, max([aim, *(own.error for own in data)]))
+        while True:
+            system = hierarchy.levels(meshes).fine
+            u = rounded(system.projected(self.u.separated), self.tol / 100)
+            changes = [self._derived(system, u, *own) for own in rates]
+            rights = [own.right for own in changes if own.right is not None]
+            if not rights:
+                return system, changes
+            mixture = [own.scaled(rng.uniform(0.5, 1), -log_norm(own)) for own in rights]
+            guide = system.function(self._solved(system, rounded_sum(mixture), aim / 3))
+            before, missed = missed, hierarchy.missed(meshes, guide)
+            if missed <= aim or missed > 0.8 * before:
+                return system, changes
+            meshes = hierarchy.refined(meshes, guide, aim / 3)
+
+    def _solved(self, system: System, right: Train, tol: float, adjoint: bool = False) -> Train:
+        load, settings = Load([right], None), self._settings()
         own = equations(system, load)
         if adjoint and not system.form.symmetric:
             pencils = shared(lambda pencil: Pencil(pencil.stiffness.T, pencil.mass), own.pencils)
             own = replace(own, operator=shared(transposed, own.operator), pencils=pencils)
         limits = [settings.max_rank or MAX_RANK] * (len(system.bases) - 1)
         train, error, obstacle = alternating.solve(
-            own, first_guess(system, load), self.tol, limits, settings.deadline
+            own, first_guess(system, load), tol, limits, settings.deadline
         )
-        if obstacle and error > max(10 * self.tol, 1e-10):
-            raise AccuracyError.missed(
-                error, 10 * self.tol, f"in the solve for a gradient, {obstacle}"
-            )
+        if obstacle and error > max(10 * tol, 1e-10):
+            raise AccuracyError.missed(error, 10 * tol, f"in the solve for a gradient, {obstacle}")
         return train
 
     def tangent(self, index: int) -> Function:
         if index not in self._tangents:
-            right, lift = self._load(index)
-            parts = [] if right is None else [self.system.padded(self._solved(right, False))]
+            system, changes = self._equations
+            right, lift = changes[index]
+            parts = [] if right is None else [system.padded(self._solved(system, right, self.tol))]
             parts += [] if lift is None else [lift]
-            self._tangents[index] = (
-                self.system.function(Train.stack(parts)) if parts else 0 * self.u
-            )
+            self._tangents[index] = system.function(Train.stack(parts)) if parts else 0 * self.u
         return self._tangents[index]
 
     def pull(self, functional: Functional) -> list[float]:
-        system, count = self.system, len(self.tensors)
-        if functional.representer is None or (len(system.bases) > 2 and functional.points > count):
+        system, changes = self._equations
+        many = len(system.bases) > 2 and functional.points > len(changes)
+        if functional.representer is None or many:
             return super().pull(functional)
-        whole = system.projected(
-            functional.representer([own.partitions[0] for own in system.bases])
-        )
-        right = rounded(system.free_part(whole))
-        adjoint = self._solved(right, True) if right.log_weights.isfinite().all() else right
+        partitions = [own.partitions[0] for own in system.bases]
+        whole = system.projected(functional.representer(partitions))
+        adjoint = rounded(system.free_part(whole))
+        if adjoint.log_weights.isfinite().all():
+            adjoint = self._solved(system, adjoint, self.tol, adjoint=True)
         return [
-            sum(
-                dot(a, b)
-                for a, b in zip((adjoint, whole), self._load(index), strict=True)
-                if b is not None
-            )
-            for index in range(count)
+            sum(dot(a, b) for a, b in zip((adjoint, whole), own, strict=True) if b is not None)
+            for own in changes
         ]
-
-
-class Differences:
-    """Central differences of a whole computation, for what has no adjoint. ``compute`` takes the
-    numbers and a tolerance; its results on the two sides are kept."""
-
-    def __init__(
-        self,
-        bindings: Bindings,
-        compute: Callable[[dict[sp.Symbol, float], float], Any],
-        tol: float,
-    ) -> None:
-        self.bindings, self._compute, self._tol = bindings, compute, tol
-        self.sides = cache(self._sides)
-
-    def _sides(self, index: int) -> tuple[Any, Any, float]:
-        """The results below and above, and the distance between their numbers."""
-        numbers, symbol = self.bindings.numbers, self.bindings.symbols[index]
-        # This step balances the quotient's own error with that of the results.
-        step = (self._tol / 30) ** (1 / 3) * (abs(numbers[symbol]) or 1.0)
-        below, above = (
-            self._compute(numbers | {symbol: numbers[symbol] + own}, self._tol)
-            for own in (-step, step)
-        )
-        return below, above, 2 * step
-
-    def of(self, pick: Callable[[Any], Function]) -> Dependence:
-        """That of a function which is picked from the result."""
-        return _Quotients(self, pick)
-
-
-class _Quotients(Dependence):
-    def __init__(self, differences: Differences, pick: Callable[[Any], Function]) -> None:
-        self.differences, self.pick, self.tensors = differences, pick, differences.bindings.tensors
-        self._tangents: dict[int, Function] = {}
-
-    def tangent(self, index: int) -> Function:
-        if index not in self._tangents:
-            below, above, width = self.differences.sides(index)
-            self._tangents[index] = (self.pick(above) - self.pick(below)) / width
-        return self._tangents[index]

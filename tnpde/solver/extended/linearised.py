@@ -1,5 +1,6 @@
 """A semilinear PDE, linearised at a function."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -39,7 +40,8 @@ def composed(expr: sp.Expr, u: Separated, box: Box, request: Request) -> Separat
     def sample(unit: np.ndarray) -> np.ndarray:
         points = np.zeros((len(unit), box.dim))
         points[:, axes] = box.from_unit(unit, axes)
-        return Nonlinearity(expr).at(box, points.T, whole(torch.from_numpy(np.array(unit))).numpy())
+        values = whole(torch.from_numpy(np.array(unit))).numpy()
+        return Nonlinearity(expr).at(box, points.T, values, math.exp(min(u.log_norm, 700)))
 
     starts = [
         Partition(own.breaks, (0,) * len(own.degrees), own.corners, box.laws[axis])
@@ -69,14 +71,21 @@ class _Remainder(Stored):
 
 
 def linearised(
-    pde: PDE, source: Field, expr: sp.Expr, at: Function, slack: float, request: Request
+    pde: PDE,
+    source: Field,
+    expr: sp.Expr,
+    at: Function,
+    slack: float,
+    request: Request,
+    frozen: sp.Expr | None = None,
 ) -> tuple[PDE, Field]:
     """Newton's linear problem ``(L + J) v = g - N(u) + J u`` for the nonlinearity ``expr``.
 
     Its fixed point solves the PDE whatever ``J`` is. So ``J`` is ``N'(u)`` only to the request,
-    and keeps a low rank. ``u`` is the function ``at``, rounded by ``slack``.
+    and keeps a low rank. ``u`` is the function ``at``, rounded by ``slack``. With a
+    ``frozen`` nonlinearity, ``J`` is the derivative of that.
     """
-    box, derivative = pde.box, Nonlinearity(expr).derivative.expr
+    box, derivative = pde.box, Nonlinearity(expr if frozen is None else frozen).derivative.expr
     slope: Field
     right: Field
     if at.on_mesh:
@@ -84,7 +93,8 @@ def linearised(
         def of(own: sp.Expr, extra: Field | None = None) -> Field:
             def values(points: torch.Tensor) -> np.ndarray:
                 given = 0.0 if extra is None else extra.at(box.to_unit(points, points)).numpy()
-                return given + Nonlinearity(own).at(box, points.numpy().T, at(points).cpu().numpy())
+                u, size = at(points).cpu().numpy(), math.exp(at.separated.log_norm)
+                return given + Nonlinearity(own).at(box, points.numpy().T, u, size)
 
             return BlackBox(values, box, "nonlinearity")
 

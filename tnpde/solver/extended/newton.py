@@ -14,7 +14,7 @@ from tnpde.solver.extended.linearised import linearised
 from tnpde.solver.extended.settings import Settings
 from tnpde.solver.galerkin import meshes
 from tnpde.solver.galerkin.adaptive import Refinement
-from tnpde.solver.galerkin.system import System
+from tnpde.solver.galerkin.hierarchy import Spaces
 from tnpde.solver.meshed.solver import interpolated, solve_on_mesh
 from tnpde.solver.problems.nonlinearity import U, Undefined
 from tnpde.solver.problems.pde import PDE
@@ -137,14 +137,15 @@ class Newton:
         )
         ballast = pde.sign * U * int(floating)  # without N, such a problem has no unique solution
         u = self.linear(*self._at_zero(ballast), max(tol, ROUGH), None)
-        reached, step, squeezed = 0.0, 1.0, False
+        reached, step, squeezed, before = 0.0, 1.0, False, ballast
         while reached < 1:
             share = min(1.0, reached + step)
             scaled = self.expr.xreplace({U: share * U}) if squeezed else self.expr
             expr = self.expr if share == 1 else share * scaled + (1 - share) * ballast
             try:
-                u = self.converged(u.with_estimate(1.0), max(tol, ROUGH), expr)
-                reached, step = share, 2 * (share - reached)
+                new = self.converged(u.with_estimate(1.0), max(tol, ROUGH), expr)
+                self._check_branch(u, new, before, expr)
+                u, reached, step, before = new, share, 2 * (share - reached), expr
             except Diverged as failure:
                 step = (share - reached) / (2 if reached else 8)
                 # No factor tames an exponential of a large solution. Its argument shrinks too.
@@ -158,6 +159,25 @@ class Newton:
                     best = u.with_estimate(math.inf)
                     raise AccuracyError.missed(math.inf, tol, cause, best) from None
         return u if u.error_estimate <= tol else self.from_guess(u, tol)
+
+    def _check_branch(self, old: Function, new: Function, before: sp.Expr, after: sp.Expr) -> None:
+        """Past an eigenvalue of the Jacobian, Newton's method may contract to another branch. Its
+        secant then points away from this branch's tangent."""
+        rising = (self.pde.sign * after.diff(U)).is_nonnegative
+        if rising or self.distance(new, old) < 20 * ROUGH:
+            return
+        kept = vars(self).copy()
+        try:
+            request = self.settings.request(ROUGH)
+            problem = linearised(self.pde, self.source, after, old, ROUGH / 30, request, before)
+            steps = new - old, self.linear(*problem, ROUGH, old) - old
+        except (Undefined, AccuracyError) as error:
+            raise Diverged(getattr(error, "cause", str(error))) from None
+        finally:
+            vars(self).update(kept)
+        secant, tangent = (own.rescaled(1.0, -float(own.log_norm())) for own in steps)
+        if not (secant - tangent).norm() < 0.7:
+            raise Diverged("the branch turns")
 
     def _at_zero(self, ballast: sp.Expr) -> tuple[PDE, Field]:
         one = Part(Expression(sp.Integer(1), self.pde.box, "reaction"))
@@ -174,12 +194,12 @@ class Newton:
             start = Function.of(pde.box, guess.separated(rough)).to(self.settings.device)
         return self.from_guess(start.with_estimate(1.0), tol)
 
-    def jacobian(self, u: Function, tol: float) -> System:
+    def jacobian(self, u: Function, tol: float) -> Spaces:
         """The last linear system, with the derivative of N as accurate as the solution."""
         pde = linearised(
             self.pde, self.source, self.expr, u, tol / 100, self.settings.request(tol)
         )[0]
-        return self.settings.solver(pde, tol, self._meshes).hierarchy.levels(self._meshes).fine
+        return self.settings.solver(pde, tol, self._meshes).hierarchy, self._meshes
 
     def from_guess(self, guess: Function, tol: float) -> Function:
         try:

@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 
 from tnpde.core.tensors.pencils import Pencil
-from tnpde.core.tensors.plans import shared
+from tnpde.core.tensors.plans import contract, shared
+from tnpde.core.tensors.rounding import rounded
 from tnpde.core.tensors.train import Train
 from tnpde.solver.galerkin.adaptive import SAFETY
 from tnpde.solver.galerkin.levels import Levels
 from tnpde.solver.galerkin.system import System
+from tnpde.solver.galerkin.wells import bumps, wells
 
 
 class Pairs(NamedTuple):
@@ -81,3 +83,28 @@ def by_products(levels: Levels, count: int, tol: float) -> Pairs:
     each = shared(errors, levels.embeddings, levels.coarse.pencils, levels.fine.pencils)
     gap = max(math.hypot(*(row[own.get(k, 0)] for k, row in enumerate(each))) for own in indices)
     return pairs._replace(error=SAFETY * gap + 1e-15 * len(each) ** 0.5)
+
+
+def ritz_vectors(system: System, count: int) -> list[Train]:
+    """Rough lowest eigenvectors of the whole operator, from the span of many products and of the
+    states in its wells. Sweeps only descend, so they then skip no level that this span shows."""
+    work = sum(core.left * core.right for core in system.operator)
+    size = max(2 * count, int(np.clip((2e8 / work) ** 0.5, 40, 500)))
+    states = products(system, size)[0].vectors + bumps(system, wells(system.form)[0])
+    basis = Train.stack(states)
+    gram, matrix = 1.0, basis.log_weights.new_ones(len(states), len(states), 1, 1)
+    for core, own in zip(basis.cores, system.operator, strict=True):
+        factors, index = core[:, 0, :, 0].unique(dim=0, return_inverse=True)
+        gram = gram * (factors @ factors.T)[index][:, index]
+        whole = own.dense(torch.diag(core.new_ones(core.shape[2])))
+        blocks = contract("am,pmnq,bn->abpq", factors, whole, factors)
+        rows = zip(matrix, index.tolist(), strict=True)
+        matrix = torch.stack([row @ blocks[k, index] for row, k in rows])
+    sizes, axes = torch.linalg.eigh(gram)
+    frame = (axes * sizes.abs().rsqrt())[:, sizes > 1e-6]
+    weights = frame @ torch.linalg.eigh(frame.T @ matrix[:, :, 0, 0] @ frame)[1][:, :count]
+    vectors = []
+    for own in weights.T:
+        signed = Train((basis.cores[0] * own[:, None, None, None], *basis.cores[1:]), 0 * own)
+        vectors.append(rounded(signed.selected(own.abs().argsort()[-100:]), 0.02))
+    return vectors

@@ -7,15 +7,16 @@ decayed by then, so a start that disagrees with the boundary needs only a few gr
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
-import torch
 
 from tnpde.core.functions.fields import Field
 from tnpde.core.functions.function import Function
 from tnpde.core.functions.separated import Separated, add
 from tnpde.core.limits import Deadline
 from tnpde.core.spaces.box import Face
+from tnpde.core.tensors.operators import between
 from tnpde.core.tensors.train import Train
 from tnpde.solver.extended.newton import Newton
 from tnpde.solver.extended.settings import Settings
@@ -24,7 +25,8 @@ from tnpde.solver.galerkin.general import first_guess, solve_system
 from tnpde.solver.galerkin.levels import Comparison, Levels
 from tnpde.solver.galerkin.meshes import Mesh
 from tnpde.solver.galerkin.sensitivity import Sensitivity, sensitivity
-from tnpde.solver.galerkin.system import Load
+from tnpde.solver.galerkin.system import Load, System
+from tnpde.solver.galerkin.wells import bumps, wells
 from tnpde.solver.problems.pde import PDE
 from tnpde.solver.problems.traces import Trace
 
@@ -88,7 +90,8 @@ class Step(Refinement):
     ) -> Comparison:
         inner, load = max(inner / self.fall, 1e-14), levels.fine.load(source)
         drifts = any(p.trial is not None and p.test is None for p in levels.form.pde.parts)
-        if not drifts and levels.fine.spectrum.lowest * levels.form.box.lengths[-1] < -self.rise:
+        lowest = min(levels.fine.spectrum.lowest, self._in_wells(levels.fine)[0])
+        if not drifts and lowest * levels.form.box.lengths[-1] < -self.rise:
             raise TooLong
         own = levels.by_sweeps(source, load, latest, inner, self.solver.max_rank, self.deadline)
         assert own.coarse is not None
@@ -106,6 +109,17 @@ class Step(Refinement):
             log_norm=self.log_scale, gap=gap, algebraic=2 * self.fall * own.algebraic
         )
         return self._last
+
+    def _in_wells(self, system: System) -> tuple[float, Train | None]:
+        """The least Rayleigh quotient of a state in a well of the reaction, and that state."""
+        centres, least = self._wells
+        states = bumps(system, centres) if least * system.form.box.lengths[-1] < -1 else []
+        quotients = ((between(own, system.operator, own), own) for own in states)
+        return min(quotients, key=lambda pair: pair[0], default=(math.inf, None))
+
+    @cached_property
+    def _wells(self) -> tuple[np.ndarray, float]:
+        return wells(self.solver.form)
 
     def _sensitivity(self, levels: Levels, source: Separated, log_norm: float) -> Sensitivity:
         return sensitivity(levels.fine, source, log_norm, levels.form.box.lengths[-1])
@@ -132,21 +146,18 @@ class Step(Refinement):
         """
         system = self.levels.coarse
         if probe is None:
-            cores = []
-            for basis, pencil in zip(
-                system.bases[: len(system.form.box.space)], system.pencils, strict=False
-            ):
-                lowest = int(pencil.values.argmin())
-                vectors = (
-                    torch.diag(torch.ones_like(pencil.values))
-                    if pencil.vectors is None
-                    else pencil.vectors
-                )
-                cores.append(
-                    (basis.coefficients[:, : basis.free] @ vectors[:, lowest])[None, :, None]
-                )
+            sites = list(zip(system.bases, system.pencils, strict=True))[
+                : len(system.form.box.space)
+            ]
+            cores = [(b.coefficients[:, : b.free] @ own.ground)[None, :, None] for b, own in sites]
             partitions = tuple(basis.partitions[0] for basis in system.bases[: len(cores)])
             probe = Separated(tuple(range(len(cores))), partitions, Train.of(cores))
+        quotient, state = self._in_wells(system)
+        if state is not None and quotient < system.spectrum.lowest:
+            seed = sliced(system.function(state), 0.0)
+            probe = add(
+                [probe.to("cpu"), seed.to("cpu").scaled(log=probe.log_norm - seed.log_norm)]
+            )
         load = Load(system.flux_loads([Trace(probe, [Face(len(system.bases) - 1, 0)], "")]), None)
         outcome = solve_system(
             system,
@@ -157,15 +168,17 @@ class Step(Refinement):
             self.deadline,
         )
         end = sliced(system.function(outcome.train), 1.0).rounded(0.01)
-        return max(end.log_norm - probe.log_norm, -20.0), end.scaled(
-            log=-end.log_norm
-        ) if not end.is_zero else probe
+        growth = max(end.log_norm - probe.log_norm, -20.0)
+        return growth, probe if end.is_zero else end.scaled(log=-end.log_norm)
 
 
 class _Cautious(Step):
     """A step of Newton's method. One that is hard to resolve is better taken in two."""
 
     rise = 1.5
+
+    def _in_wells(self, system: System) -> tuple[float, Train | None]:
+        return math.inf, None  # they are the iterate's own, and Newton's steps must contract
 
     def _compared(
         self, levels: Levels, source: Separated, latest: Function | None, inner: float

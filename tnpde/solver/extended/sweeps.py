@@ -20,6 +20,9 @@ from tnpde.solver.galerkin.alternating import Frame, Sweeper, Term
 from tnpde.solver.galerkin.local import LocalSystem, close
 
 _SUBSPACE = 16
+_DIRECT = 2000  # entries of a core whose matrix may be factorised
+
+Pair = tuple[float, Tensor, float]  # an eigenvalue, its vector, and the correction that is left
 
 
 class EigenSweeper(Sweeper):
@@ -59,19 +62,55 @@ class EigenSweeper(Sweeper):
     def _solve(
         self, k: int, loads: list[Tensor], tol: float, deadline: Deadline
     ) -> tuple[Tensor, float]:
+        frame, core = self.solution, self.x.cores[k] / self.x.cores[k].norm()
+        system = LocalSystem(frame.edges[k][-1], self.x.operator[k], frame.edges[k + 1][-1])
+        closed = [close(load, edge) for load, edge in zip(loads, frame.edges[k + 1], strict=False)]
+        known = torch.stack([*closed, core])[:-1]
+        if len(self.pencils) == 2 and core.numel() <= _DIRECT:
+            value, result, left = self._directly(system, known.flatten(1), core, tol)
+        else:
+            value, result, left = self._iteratively(k, system, known, core, tol)
+        self.shift.weight = value
+        for term, overlap in zip(
+            self.terms, (known * result).sum((1, 2, 3)).tolist(), strict=False
+        ):
+            term.weight = -self.penalty * overlap
+        return result, math.hypot(float((result - core).norm()), left)
+
+    @property
+    def penalty(self) -> float:
+        return self.equations.contrast or 0.0
+
+    def _directly(self, system: LocalSystem, known: Tensor, core: Tensor, tol: float) -> Pair:
+        """With the shifted inverse itself. No product of one-axis operators is near a potential
+        with valleys that cross, such as ``x² y²``."""
+        matrix, start = system.dense(core.shape[1]) + self.penalty * known.T @ known, core.flatten()
+        shift, margin = float(start @ matrix @ start), self.equations.floor / 10
+        for _ in range(60):
+            factor, failed = torch.linalg.cholesky_ex(
+                matrix - torch.diag(0 * start + shift - margin)
+            )
+            if not failed:
+                break
+            margin *= 4
+        value, vector, left = _davidson(
+            matrix.mv, lambda x: torch.cholesky_solve(x[:, None], factor)[:, 0], start, tol
+        )
+        return value, vector.view(core.shape), left
+
+    def _iteratively(
+        self, k: int, system: LocalSystem, known: Tensor, core: Tensor, tol: float
+    ) -> Pair:
         """A core uses few of its site's functions. So the iteration runs in those, and in a few
         that the residual asks for."""
-        frame, core, penalty = self.solution, self.x.cores[k], self.equations.contrast or 0.0
-        system = LocalSystem(frame.edges[k][-1], self.x.operator[k], frame.edges[k + 1][-1])
-        known = [close(load, edge) for load, edge in zip(loads, frame.edges[k + 1], strict=False)]
-        core = core / core.norm()
-        image = system(core) + sum(penalty * (own * core).sum() * own for own in known)
+        frame, penalty = self.solution, self.penalty
+        image = system(core) + penalty * torch.tensordot((known * core).sum((1, 2, 3)), known, 1)
         step = self._inverse(frame, k, frame)(image - (image * core).sum() * core)
         modes = _used(core, step, tol)
         reduced = system.core.filled(lambda entry: projected(entry, modes))
         system, start = LocalSystem(system.left, reduced, system.right), on_mode(modes.T, core)
         site = reduced.dense(torch.diag(core.new_ones(modes.shape[1])))
-        lifted = torch.stack([on_mode(modes.T, own) for own in (*known, core)])[:-1].flatten(1)
+        lifted = on_mode(modes.T, known).flatten(1)
 
         (r, m, s), matrix = start.shape, site.permute(1, 3, 0, 2).flatten(2).flatten(0, 1)
         before, after = system.left.transpose(0, 1).flatten(0, 1), system.right.mT.flatten(0, 1)
@@ -84,11 +123,7 @@ class EigenSweeper(Sweeper):
         value, vector, left = _davidson(
             apply, lambda x: inverse(x.view(start.shape)).flatten(), start.flatten(), tol
         )
-        self.shift.weight = value
-        for term, overlap in zip(self.terms, (lifted @ vector).tolist(), strict=False):
-            term.weight = -penalty * overlap
-        result = on_mode(modes, vector.view(start.shape)).contiguous()
-        return result, math.hypot(float((result - core).norm()), left)
+        return value, on_mode(modes, vector.view(start.shape)).contiguous(), left
 
 
 def _used(core: Tensor, step: Tensor, tol: float) -> Tensor:
@@ -103,8 +138,7 @@ def _davidson(
     precondition: Callable[[Tensor], Tensor],
     start: Tensor,
     tol: float,
-) -> tuple[float, Tensor, float]:
-    """The lowest eigenpair, and the size of the correction that is left."""
+) -> Pair:
     count, first = min(_SUBSPACE, len(start)), None
     basis, images = (start.new_empty(count, len(start)) for _ in range(2))
     lower, basis[0] = start.new_zeros(count, count), start / start.norm()

@@ -24,8 +24,8 @@ from tnpde.solver.meshed.evolution import BlownUp, Vanished, evolved_on_mesh
 from tnpde.solver.problems.pde import PDE
 
 _DECAYED = (
-    "the solution has decayed or cancelled there, to near the rounding error of its earlier "
-    "values. Loosen tol"
+    "the solution has decayed or cancelled there, or a growing mode has magnified the rounding "
+    "errors of its earlier values. Loosen tol"
 )
 
 

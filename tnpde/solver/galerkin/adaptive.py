@@ -44,6 +44,15 @@ class _TooRough(Stopped):
     error = RoughData
 
 
+def too_rough(name: str, error: float, deadline: Deadline) -> Stopped:
+    late = f" before time_limit={deadline.seconds:g} s ran out" * deadline.passed
+    return _TooRough(
+        f"{name[0].lower() + name[1:]} could be approximated only to {error:.1e}{late}. It is "
+        f"noisy or singular, oscillates too fast, or needs too high a rank, as does a jump or kink "
+        f"that does not follow the axes. Smooth it or loosen tol"
+    )
+
+
 def silent(error: float) -> None:
     """The report that nobody reads."""
 
@@ -159,10 +168,10 @@ class Refinement:
     def _refine(self) -> Function:
         solver, tol = self.solver, self.tol
         if solver.form.worst[0] > 10 * tol:
-            raise self._too_rough(*solver.form.worst[::-1])
+            raise too_rough(solver.form.worst[1], solver.form.worst[0], self.deadline)
         for function, _, name in (*solver.form.values, *solver.form.fluxes):
             if function.error > max(1e4 * solver.data_tol, 1e-3):
-                raise self._too_rough(name, function.error)
+                raise too_rough(name, function.error, self.deadline)
         source, meshes = self._prepared(solver.meshes)
         if self._is_zero(source):
             self.meshes = meshes
@@ -230,7 +239,7 @@ class Refinement:
         source = separated_source(self.field, self.request).scaled(form.pde.sign)
         large = max(source.train.modes) * max(source.train.ranks) > 20_000 or self.deadline.passed
         if source.error > self.tol and large:  # even a rough solution would take long
-            raise self._too_rough(self.field.name, source.error)
+            raise too_rough(self.field.name, source.error, self.deadline)
         if 1e-13 < 10 * source.error < self.request.tol and max(source.train.ranks) > 2:
             slack = self.request.tol / 2  # it was approximated more closely for another use
             source = replace(source.rounded(slack), error=source.error + slack)
@@ -278,16 +287,8 @@ class Refinement:
                 solver.prepare(tol, wanted, self.deadline)
                 meshes = solver.meshes
         if not possible:
-            raise self._too_rough(name, error)
+            raise too_rough(name, error, self.deadline)
         return self._prepared(meshes)
-
-    def _too_rough(self, name: str, error: float) -> Stopped:
-        late = f" before time_limit={self.deadline.seconds:g} s ran out" * self.deadline.passed
-        return _TooRough(
-            f"{name[0].lower() + name[1:]} could be approximated only to {error:.1e}{late}. It is "
-            f"noisy, oscillates too fast, or needs too high a rank, as does a jump or kink that "
-            f"does not follow the axes. Smooth it or loosen tol"
-        )
 
     def _check_resonance(self, levels: Levels) -> bool:
         """Whether the eigenvalue nearest zero has settled away from it. A source that does not

@@ -55,8 +55,7 @@ class Hierarchy:
                     meshes[own] = alike.setdefault(
                         (meshes[own], self.constraints[axis]), meshes[own]
                     )
-        data = [*form.coefficients, *(trace.function for trace in (*form.values, *form.fluxes))]
-        return self.resolving(earlier or [meshes[own] for own in self.layout.axes], data, tol)
+        return self.resolving(earlier or [meshes[own] for own in self.layout.axes], form.data, tol)
 
     def _first_mesh(self, own: AxisForm, axis: int, depth: float) -> Mesh:
         """What the operator alone says: where its layers are, and how short its waves."""
@@ -77,7 +76,7 @@ class Hierarchy:
             if speed > 20 * diffusion and not periodic:
                 elements = elements.graded(side, 8 * diffusion / speed)
         mesh: Mesh = Modes(4, elements) if periodic else elements
-        if (wavenumber := math.sqrt(max(depth, 0.0) / diffusion)) > 6:
+        if self.form.pde.steady and (wavenumber := math.sqrt(max(depth, 0.0) / diffusion)) > 6:
             if wavenumber > MAX_FEATURES / 2:
                 raise AccuracyError(
                     f"The reaction makes {wavenumber / 2 / math.pi:.3g} wavelengths along "
@@ -127,19 +126,31 @@ class Hierarchy:
                     result[axis] = common
         return result
 
-    def refined(self, meshes: Sequence[Mesh], function: Function, tol: float) -> list[Mesh]:
-        """The meshes, refined where they miss part of the solution in the enriched ones."""
+    def _shortfalls(
+        self, meshes: Sequence[Mesh], function: Function, tol: float
+    ) -> list[tuple[Mesh, list[int], Tensor, float]]:
+        """Each mesh, its axes, the function's profile along those, and what it misses of that."""
         solution = function.train
         # The terms of an exponential sum have layers that cancel in the total. With dense
         # bonds it takes rounding to show it, which for a long train costs more than it saves.
         if solution.terms > 1 and max(solution.ranks) > 1 and len(meshes) <= 100:
             solution = rounded(solution, tol / 100)
-        columns, result = shared(_unmixed, function.features, profiles(solution)), list(meshes)
-        families, share = [], tol / math.sqrt(len(meshes))
+        columns, families = shared(_unmixed, function.features, profiles(solution)), []
         for mesh, axes in _families(meshes):
             distinct = list({id(columns[axis]): columns[axis] for axis in axes}.values())
             raw = triangle(torch.cat(distinct, 1)).cpu() / math.sqrt(len(distinct))
             families.append((mesh, axes, raw, mesh.missed(mesh.enriched(), raw)))
+        return families
+
+    def missed(self, meshes: Sequence[Mesh], function: Function) -> float:
+        """About what the meshes miss of a solution in the enriched ones."""
+        families = self._shortfalls(meshes, function, 1e-10)
+        return math.sqrt(sum(len(axes) * missed**2 for _, axes, _, missed in families))
+
+    def refined(self, meshes: Sequence[Mesh], function: Function, tol: float) -> list[Mesh]:
+        """The meshes, refined where they miss it."""
+        families, result = self._shortfalls(meshes, function, tol), list(meshes)
+        share = tol / math.sqrt(len(meshes))
         worst = max(missed for *_, missed in families)
         for mesh, axes, raw, missed in families:
             # An axis that is accurate already would only chase its rounding error.
@@ -185,6 +196,9 @@ class Hierarchy:
                 Levels(self.system(meshes), self.system(richer), self.tuning),
             )
         return self._levels[1]
+
+
+Spaces = tuple[Hierarchy, Sequence[Mesh]]
 
 
 def _unmixed(features: Features, profile: Tensor) -> Tensor:

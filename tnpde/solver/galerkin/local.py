@@ -28,6 +28,12 @@ class LocalSystem:
     def __call__(self, x: Tensor) -> Tensor:
         return close(self.core.push(self.left, x, x.shape[1]), self.right)
 
+    def dense(self, size: int) -> Tensor:
+        """The matrix, for a site with so many functions."""
+        site = self.core.dense(torch.diag(self.left.new_ones(size)))
+        whole = contract("pab,pmnq,qcd->amcbnd", self.left, site, self.right)
+        return whole.flatten(3).flatten(0, 2)
+
     def solve(
         self,
         residual: Tensor,
@@ -54,9 +60,7 @@ class LocalSystem:
             )
             if not left or size > _DIRECT_IF_NEEDED:
                 return update, left
-        n = residual.shape[1]
-        dense = self.core.dense(torch.diag(residual.new_ones(n)))
-        matrix = contract("pab,pmnq,qcd->amcbnd", self.left, dense, self.right).reshape(size, size)
+        matrix = self.dense(residual.shape[1])
         scale = matrix.abs().amax(1).rsqrt()  # for the pivoting's sake: the matrix is graded
         update = torch.linalg.solve_ex(matrix * scale * scale[:, None], residual.flatten() * scale)[
             0

@@ -55,7 +55,7 @@ class Radau:
         space = self.box.from_unit(self.inside.nodes, self.box.space).T[:, :, None]
         time = self.box.from_unit(times, [self.box.dim - 1]).T
         term = self.term.derivative if order else self.term
-        return term.at(self.box, [*space, time], self.inside.jets[None] @ columns)
+        return term.at(self.box, [*space, time], self.inside.jets[None] @ columns, columns.std())
 
     def _left_side(self, times: np.ndarray) -> Correction:
         """The map from the stages to the left side at their times."""

@@ -62,10 +62,17 @@ class Nonlinearity:
     def derivative(self) -> Nonlinearity:
         return Nonlinearity(self.expr.diff(U).replace(sp.DiracDelta, lambda *_: 0))
 
-    def at(self, box: Box, coordinates: Iterable[np.ndarray], u: np.ndarray) -> np.ndarray:
-        """Values, for coordinates of each axis that broadcast against those of ``u``."""
+    def at(
+        self, box: Box, coordinates: Iterable[np.ndarray], u: np.ndarray, size: float
+    ) -> np.ndarray:
+        """Values, for coordinates of each axis that broadcast against those of ``u``. These are
+        of a function whose typical ``size`` is given."""
         columns = dict(zip(box.x, coordinates, strict=True)) | {U: u}
         values = expressions.evaluate(self.expr, columns) + 0 * u
+        # A solution that touches zero is undershot by its iterates, where a root has no value.
+        if (grazing := ~np.isfinite(values) & (abs(u) <= size / 10)).any():
+            columns[U] = np.where(grazing, abs(u) + 1e-100, u)
+            values = expressions.evaluate(self.expr, columns) + 0 * u
         if not (finite := abs(values) < 1e150).all():
             raise Undefined(f"the nonlinearity is not finite at u={u.flat[finite.argmin()]:.6g}")
         return values

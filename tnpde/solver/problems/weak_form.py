@@ -109,6 +109,11 @@ class WeakForm:
         )
         self.symmetric = forward == backward
 
+    @property
+    def data(self) -> list[Separated]:
+        """The functions that a mesh must see."""
+        return [*self.coefficients, *(trace.function for trace in (*self.values, *self.fluxes))]
+
     def _terms(self, request: Request) -> Iterator[WeakTerm]:
         lengths = self.box.lengths
         parts = [
