@@ -153,6 +153,19 @@ def critical(expr: sp.Basic) -> Iterator[tuple[sp.Expr, bool]]:
             yield from ((a, isinstance(node, _KINKS)) for a in node.args if not a.is_number)
 
 
+def switches(expr: sp.Basic) -> Iterator[tuple[sp.Expr, bool]]:
+    """Those at whose zeros an expression kinks, or if True jumps. Inner ones come first."""
+    for node in sp.postorder_traversal(expr):
+        if isinstance(node, Relational) and node.rel_op not in ("==", "!="):
+            yield node.lhs - node.rhs, True
+        elif isinstance(node, sp.Heaviside | sp.sign | sp.Abs):
+            yield node.args[0], not isinstance(node, sp.Abs)
+        elif isinstance(node, sp.Max | sp.Min):
+            yield from ((a - b, False) for k, a in enumerate(node.args) for b in node.args[:k])
+        elif isinstance(node, sp.floor | sp.ceiling | sp.frac | sp.Mod):
+            yield sp.sin(sp.pi * node.args[0] / sp.Mul(*node.args[1:])), True
+
+
 def landmarks(
     argument: Callable[[np.ndarray], np.ndarray], singular: bool
 ) -> tuple[np.ndarray, np.ndarray]:

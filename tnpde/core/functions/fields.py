@@ -88,6 +88,10 @@ class Field(ABC):
         """Points ``(N, len(axes))`` at which the field is known to have a narrow feature."""
         return np.empty((0, len(self.axes)))
 
+    def switches(self) -> list[tuple[Field, bool]]:
+        """Fields of space alone at whose zeros this one is known to kink, or if True to jump."""
+        return []
+
     def addends(self) -> list[Field]:
         """Fields of one axis each that sum to this one, if it shows any; or else itself."""
         return [self]
@@ -148,6 +152,17 @@ class Expression(Field):
         values = np.asarray(expressions.evaluate(expr, columns), dtype=np.float64)
         values = np.broadcast_to(values, len(unit))
         return self._checked(values, axes, points) if check else values
+
+    def switches(self) -> list[tuple[Field, bool]]:
+        space, found = (
+            {self.box.x[axis] for axis in self.box.space},
+            expressions.switches(self.expr),
+        )
+        return [
+            (Expression(own, self.box, self.name), jumps)
+            for own, jumps in found
+            if set() < own.free_symbols <= space
+        ]
 
     def addends(self) -> list[Field]:
         terms = Separator(self.box, self._sample, Request()).one_axis_terms(self.expr)

@@ -47,6 +47,24 @@ class Law:
         low, high = np.isinf(self.distribution.support())
         return bool(low), bool(high)
 
+    @property
+    def remote(self) -> tuple[bool, bool]:
+        """Which ends are never reached, or so rarely that one over the distance from them has a
+        mean square with digits to spare, as at the zero of a lognormal law."""
+        near, nearer = (abs(self.quantile([p, 1 - p]) - [0, 1]) for p in (1e-6, 1e-12))
+        low, high = (nearer > near * 1e-6 ** (1 / 4.5)) | self.unbounded
+        return bool(low), bool(high)
+
+    @property
+    def breaks(self) -> list[float]:
+        """Where to cut a heavy tail. On the whole of one, polynomials converge so slowly that two
+        degrees would agree on a poor result."""
+        low, middle, high = self.quantile([0.25, 0.5, 0.75])
+        steps = (high - low) * 2 * 4.0 ** np.arange(12)
+        sides = ((-1, middle), (1, 1 - middle))
+        heavy = ((sign, room) for sign, room in sides if room > 100 * (high - low))
+        return [middle + sign * step for sign, room in heavy for step in steps if step < room / 2]
+
     def _outer(self, x: Any) -> Any:
         return self.span[0] + (self.span[1] - self.span[0]) * x
 

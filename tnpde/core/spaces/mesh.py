@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import io
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import contextmanager
 from copy import copy
 from pathlib import Path
 from typing import Any
@@ -18,8 +17,8 @@ from torch import Tensor
 from tnpde.core.limits import MAX_CELLS
 from tnpde.core.spaces.box import Box
 from tnpde.core.spaces.cells import Cells
-
-_SOLIDS = {"tetra": 3, "hexahedron": 3, "wedge": 3, "pyramid": 3, "triangle": 2, "quad": 2}
+from tnpde.core.spaces.cuts import Cut, Level
+from tnpde.core.spaces.mesh_files import named_facets, read
 
 
 class Mesh:
@@ -45,7 +44,7 @@ class Mesh:
             import skfem
         except ImportError as error:
             raise ImportError("tn.Mesh needs scikit-fem: pip install 'tnpde[mesh]'.") from error
-        mesh = _read(Path(mesh)) if isinstance(mesh, str | os.PathLike) else mesh
+        mesh, named = read(Path(mesh)) if isinstance(mesh, str | os.PathLike) else (mesh, None)
         if not isinstance(mesh, skfem.Mesh):
             raise TypeError(f"Mesh takes a scikit-fem mesh or a file name, not {mesh!r:.60}.")
         if not 0 < mesh.t.shape[1] <= MAX_CELLS:
@@ -61,9 +60,8 @@ class Mesh:
         if (flat := self.cells.volumes < 1e-14 * np.median(self.cells.volumes) + 1e-300).any():
             raise ValueError(f"Cell {flat.argmax() % mesh.t.shape[1]} of the mesh has no volume.")
         self.boundaries = {
-            name: self._within(used, mesh.facets[:, np.asarray(facets, int)], mesh.p.shape[1])
-            for name, facets in (mesh.boundaries or {}).items()
-            if name is not None
+            name: self._within(used, facets, mesh.p.shape[1])
+            for name, facets in (named_facets(mesh) if named is None else named).items()
         }
 
     def _set(self, kind: Any, points: np.ndarray, t: np.ndarray) -> None:
@@ -108,13 +106,28 @@ class Mesh:
         }
         return result
 
+    def cut(self, level: Level) -> tuple[Mesh, np.ndarray]:
+        """With cells split along the zeros of a function on the unit box; and their parents."""
+        cut, result = Cut(self.unit, self.skfem.t.T, level), copy(self)
+        cells, parents = cut(self.skfem.t.T)
+        if len(cells) == len(self.cells):
+            return self, parents
+        new = self.box.low + self.box.lengths * cut.points[len(self.unit) :]
+        result._set(type(self.skfem), np.c_[self.skfem.p, new.T], cells.T)
+        vertices = np.arange(len(cut.points))
+        result.boundaries = {
+            name: result._within(vertices, cut(self.skfem.facets.T[own])[0].T, len(vertices))
+            for name, own in self.boundaries.items()
+        }
+        return result, parents
+
     def sample(self, count: int, seed: int = 0) -> Tensor:
         """Uniformly distributed points ``(count, d)``."""
         unit = self.cells.draw(count, np.random.default_rng(seed))
         return torch.from_numpy(self.box.low + self.box.lengths * unit)
 
     def __repr__(self) -> str:
-        names = f", boundaries {sorted(self.boundaries)}" * bool(self.boundaries)
+        names = f", boundaries {sorted(self.boundaries, key=str)}" * bool(self.boundaries)
         return f"Mesh({len(self.cells):,} cells in {self.dim} dimensions{names})"
 
 
@@ -130,39 +143,17 @@ def _undisturbed() -> Iterator[None]:
         log.disabled = was
 
 
-def _read(path: Path) -> Any:
-    import meshio
-    from skfem.io.meshio import from_meshio
-
-    if not path.is_file():
-        raise FileNotFoundError(f"There is no mesh file {path}.")
-    try:
-        # meshio prints its attempts at each format, and exits when the last has failed.
-        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-            data = meshio.read(path)
-        kinds = {kind for kind in data.cells_dict if kind in _SOLIDS}
-        top = sorted(k for k in kinds if _SOLIDS[k] == max(map(_SOLIDS.__getitem__, kinds)))
-        mesh = from_meshio(data, ignore_orientation=True)
-    except (Exception, SystemExit) as error:
-        cause = "it is in no format of its suffix" if isinstance(error, SystemExit) else repr(error)
-        raise ValueError(f"{path} cannot be read as a mesh: {cause}.") from error
-    if len(top) > 1:
-        raise ValueError(f"{path} mixes cells of the kinds {top}. Mesh it with one kind.")
-    if np.ptp(data.points[:, mesh.dim() :], axis=0).any():
-        raise ValueError(
-            f"{path} has cells of dimension {mesh.dim()} that are not flat in the other "
-            f"coordinates. If it should hold a body, give that a physical group too."
-        )
-    return mesh
-
-
 def _simplices(mesh: Any) -> Any:
     import skfem
 
     if type(mesh) in (skfem.MeshLine1, skfem.MeshTri1, skfem.MeshTet1):
         return mesh
     if type(mesh) is skfem.MeshQuad1:
-        return skfem.MeshQuad1(mesh.p, mesh.t).to_meshtri()
+        # The diagonal from the first corner lies outside if the two halves turn opposite ways.
+        a, b, c = (mesh.p[:, mesh.t[k]] - mesh.p[:, mesh.t[0]] for k in (1, 2, 3))
+        outside = (a[0] * b[1] - a[1] * b[0]) * (b[0] * c[1] - b[1] * c[0]) <= 0
+        t = np.where(outside, np.roll(mesh.t, 1, axis=0), mesh.t)
+        return skfem.MeshTri1(mesh.p, np.c_[t[:3], t[[0, 2, 3]]])
     if type(mesh) is skfem.MeshHex1:
         split = mesh.to_meshtet()
         if len(split.boundary_facets()) == 2 * len(mesh.boundary_facets()):

@@ -10,6 +10,7 @@ from torch import Tensor
 from tnpde.core.functions.cross import Request
 from tnpde.core.functions.fields import as_field
 from tnpde.core.functions.function import Function
+from tnpde.core.functions.separated import ZERO
 from tnpde.core.limits import MAX_SAMPLES, AccuracyError, check_tol
 from tnpde.core.spaces.box import Box
 from tnpde.solver.api.arguments import check_constant, check_device
@@ -47,7 +48,10 @@ def fit(
     model, deadline = own.start(domain, where), own.deadline()
     run: Fit
     if isinstance(target, tuple | list):
-        run = DataFit(*_data(target, domain, model.like), model, own, own.max_rank, seed, deadline)
+        points, data = _data(target, domain, model.like)
+        if not data.any():
+            return Function.of(domain, ZERO).to(where)
+        run = DataFit(points, data, model, own, own.max_rank, seed, deadline)
     else:
         numbers = check_constant(Bindings(values, domain.x), "fit").numbers
         field = as_field(target, domain, "The target").bound(domain, numbers)
@@ -80,11 +84,12 @@ def _data(pair: Any, box: Box, like: Tensor) -> tuple[Tensor, Tensor]:
         raise ValueError(f"fit takes 10 to {MAX_SAMPLES:,} data, not {len(pair[0]):,}.")
     points = pair[0].detach() if isinstance(pair[0], Tensor) else np.asarray(pair[0])
     points = box.to_unit(points[:, None] if points.ndim == box.dim == 1 else points, like)
-    values = (
-        pair[1].detach()
-        if isinstance(pair[1], Tensor)
-        else torch.from_numpy(np.array(pair[1], float))
-    )
+    if len(points.unique(dim=0)) < 5:
+        raise ValueError("fit takes data at 5 or more distinct points.")
+    given = pair[1].detach().cpu() if isinstance(pair[1], Tensor) else pair[1]
+    if np.iscomplexobj(np.asarray(given)):
+        raise TypeError("The data are complex. Fit their real and imaginary parts one by one.")
+    values = torch.from_numpy(np.asarray(given).astype(float))
     if values.shape not in ((len(points),), (len(points), 1)):
         raise ValueError(
             f"There are {len(points)} points, but the values have shape {tuple(values.shape)}."

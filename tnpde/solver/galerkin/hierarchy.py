@@ -61,7 +61,7 @@ class Hierarchy:
         """What the operator alone says: where its layers are, and how short its waves."""
         if axis not in self.form.box.space:
             degree = 1 if axis in self.form.box.random else 5
-            return Pieces(Partition(degrees=(degree,), law=self.form.box.laws[axis]))
+            return Pieces.first(self.form.box.laws[axis], degree)
         coupling = (c for _, c, _ in self.form.terms if c is not None and not self.form.separable)
         parts = (
             c.partitions[c.axes.index(axis)]

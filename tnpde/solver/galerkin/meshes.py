@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tnpde.core.spaces import legendre
 from tnpde.core.spaces.features import Combination, Features, Fourier, legendre_on
+from tnpde.core.spaces.laws import Law
 from tnpde.core.spaces.partition import Partition, union
 from tnpde.core.spaces.resolve import resolve
 
@@ -205,6 +206,10 @@ class Pieces:
     or of time. Most parameters matter little, so these start small and grow only on need."""
 
     partition: Partition
+
+    @staticmethod
+    def first(law: Law | None, degree: int) -> Pieces:
+        return Pieces(Partition.at(law.breaks if law else (), degree, law=law))
 
     @property
     def size(self) -> int:

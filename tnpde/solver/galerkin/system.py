@@ -243,4 +243,7 @@ def site_pencil(forms: Sequence[AxisForm], basis: Basis) -> Pencil:
             for own in (second, zeroth)
         )
         return Affine(_laplacian(basis), *sums)
-    return Pencil(matrix(terms), weight and matrix([weight]))
+    if weight is None:
+        return Pencil(matrix(terms))
+    mass = matrix([weight])  # far in a law's tail, a positive weight drowns in rounding error
+    return Pencil(matrix(terms), mass + torch.diag(1e-13 * mass.norm().expand(len(mass))))

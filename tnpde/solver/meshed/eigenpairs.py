@@ -10,7 +10,7 @@ from tnpde.core.limits import AccuracyError, Deadline
 from tnpde.core.spaces.mesh import Mesh
 from tnpde.solver.galerkin.adaptive import Report
 from tnpde.solver.meshed.discrete import Discrete, factorised
-from tnpde.solver.meshed.refinement import Pair, first_mesh, refine
+from tnpde.solver.meshed.refinement import Pair, refine
 from tnpde.solver.meshed.spaces import INSIDE, Space
 from tnpde.solver.problems.pde import PDE
 
@@ -50,7 +50,7 @@ def lowest_on_mesh(
 ) -> tuple[np.ndarray, list[Function]]:
     """Eigenvalues, and eigenfunctions of any norm, or ``AccuracyError``."""
     assert isinstance(pde.domain, Mesh)
-    values, mesh = np.empty(0), first_mesh(pde.domain, pde.fields)
+    values, mesh = np.empty(0), pde.domain
     while len(mesh.cells) < 4 * count + 20:
         mesh = mesh.refined()
 
@@ -69,7 +69,9 @@ def lowest_on_mesh(
             :, :count
         ]
 
-    pair, columns, error, obstacle = refine(mesh, solve, tol / count**0.5, deadline, report)
+    pair, columns, error, obstacle = refine(
+        pde, [], solve, tol / count**0.5, deadline, report, mesh
+    )
     functions = [
         pair.fine.function(pde.box, own[:, None], Separated.constant()) for own in columns.T
     ]

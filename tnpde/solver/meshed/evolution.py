@@ -12,10 +12,9 @@ from tnpde.core.functions.fields import Field
 from tnpde.core.functions.function import Function
 from tnpde.core.functions.separated import Separated
 from tnpde.core.limits import AccuracyError, Deadline
-from tnpde.core.spaces.mesh import Mesh
 from tnpde.solver.galerkin.adaptive import Report
 from tnpde.solver.meshed.radau import Radau, Rejected
-from tnpde.solver.meshed.refinement import Pair, first_mesh, refine
+from tnpde.solver.meshed.refinement import Pair, refine
 from tnpde.solver.problems.nonlinearity import Undefined, blow_up
 from tnpde.solver.problems.pde import PDE
 
@@ -121,12 +120,12 @@ def evolved_on_mesh(
     report: Report,
 ) -> Function:
     """The solution at that time, on a mesh that is refined for it, or ``AccuracyError``."""
-    assert isinstance(pde.domain, Mesh)
     march = _March(
         pde, initial, source, time, tol, Request(max(tol, 1e-6), deadline=deadline, seed=seed)
     )
-    mesh = first_mesh(pde.domain, [initial, march.source, *march.pde.fields])
-    pair, column, error, obstacle = refine(mesh, march, tol, deadline, report)
+    pair, column, error, obstacle = refine(
+        march.pde, [initial, march.source], march, tol, deadline, report
+    )
     result = pair.fine.function(pde.box, column, Separated.constant()).with_estimate(error)
     if obstacle:
         raise AccuracyError.missed(error, tol, f"at t={time:g}, {obstacle}", result)

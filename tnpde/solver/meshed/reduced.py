@@ -78,7 +78,7 @@ class Reduced:
         """The solution, with degrees raised until the highest carry less than ``tol``; and what
         was in the way, if anything."""
         laws, share = self.box.laws_of(self.box.random), tol / math.sqrt(len(self.box.random))
-        meshes = [Pieces(Partition(degrees=(1,), law=law)) for law in laws]
+        meshes = [Pieces.first(law, 1) for law in laws]
         for data in (self.weights, self.load, self.lift):
             seen = zip(meshes, data.partitions[1:], profiles(data.train)[1:], strict=True)
             meshes = [mesh.resolving({part: own.cpu()}, share) for mesh, part, own in seen]

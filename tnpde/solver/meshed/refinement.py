@@ -1,7 +1,7 @@
 """Refining a mesh until two finite element spaces on it agree."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -9,25 +9,48 @@ import numpy as np
 
 from tnpde.core.functions.fields import Field
 from tnpde.core.limits import MAX_UNKNOWNS, Deadline
+from tnpde.core.spaces.laws import quantiles
 from tnpde.core.spaces.mesh import Mesh
 from tnpde.solver.galerkin.adaptive import RESONANCE, SAFETY, Report
+from tnpde.solver.meshed.interfaces import Interfaces, widths
 from tnpde.solver.meshed.spaces import FiniteElements
+from tnpde.solver.problems.pde import PDE
 
-_FIRST_CELLS = 200  # so that the first quadrature is a fair sample of the fields
 _SMALLEST = 1e-9  # the width of a cell that is split no more
+_UNCUT = 8  # how much more the richer space may err, where a cell holds a jump of the diffusion
 
 
 class Pair:
-    """A space on a mesh, and a richer one."""
+    """A space on a ``base`` mesh that is cut along the interfaces, and a richer one."""
 
-    def __init__(self, mesh: Mesh, tol: float) -> None:
-        degree = 6 if mesh.dim == 1 else 2 if tol >= 1e-3 else 3
-        self.mesh, self.coarse = mesh, FiniteElements(mesh, degree)
+    def __init__(self, base: Mesh, interfaces: Interfaces, degree: int) -> None:
+        self.base, self.fitted, self.degree = base, interfaces.fitted(base), degree
+        self.mesh = mesh = self.fitted.mesh
+        self.coarse = FiniteElements(mesh, degree)
         self.fine = FiniteElements(mesh, degree + 1 + (mesh.dim == 1))
+        self.limit = MAX_UNKNOWNS // (5 if mesh.dim == 3 else 1)
 
-    @property
-    def too_large(self) -> bool:
-        return self.fine.size > MAX_UNKNOWNS // (5 if self.mesh.dim == 3 else 1)
+    @staticmethod
+    def first(mesh: Mesh, interfaces: Interfaces, tol: float) -> "Pair":
+        """Of the degree that suits ``tol``, or a lower one if the mesh is too fine for that."""
+        base = interfaces.first_mesh(mesh, tol / 3)
+        best = 6 if mesh.dim == 1 else 2 if tol >= (1e-3 if mesh.dim == 2 else 1e-2) else 3
+        for degree in range(best, 0, -1):
+            if (pair := Pair(base, interfaces, degree)).fine.size <= pair.limit:
+                return pair
+        raise ValueError(f"{base} is past the limit of {pair.limit:,} unknowns. Coarsen it.")
+
+    def splits_cells(self, field: Field) -> bool:
+        """Whether a field jumps inside some cell, as a callable or a moving interface may."""
+        nodes, box = self.fine.region().nodes, field.box
+        points = quantiles(box.laws, np.full((len(nodes), box.dim), 0.47))
+        points[:, : self.mesh.dim] = nodes
+        values = np.sort(
+            field.sample(points[:, list(field.axes)]).reshape(len(self.mesh.cells), -1)
+        )
+        steps = np.diff(values).max(1)
+        jumps = (steps > 0.7 * np.ptp(values, axis=1)) & (steps > 1e-2 * abs(values).max(1))
+        return bool(jumps.any())
 
     @cached_property
     def _cells(self) -> np.ndarray:
@@ -64,29 +87,6 @@ class Refined(NamedTuple):
     obstacle: str | None
 
 
-def first_mesh(mesh: Mesh, fields: Iterable[Field]) -> Mesh:
-    """Refined until its quadrature sees the narrow features that expressions show. Two spaces
-    that both miss a peak would agree on a solution without it."""
-    while len(mesh.cells) < _FIRST_CELLS // (20 if mesh.dim == 1 else 1):
-        mesh = mesh.refined()
-    for field in fields:
-        spatial = [k for k, axis in enumerate(field.axes) if axis < mesh.dim]
-        for hint in field.hints() if len(spatial) == mesh.dim else ():
-            for _ in range(25):
-                (cell,), _ = mesh.cells.locate(hint[None, spatial])
-                near = np.tile(hint, (mesh.dim + 2, 1))
-                near[1:, spatial] = (hint[spatial] + mesh.cells.corners[cell]) / 2
-                values = field.sample(near, check=False) if cell >= 0 else np.zeros(1)
-                if not np.ptp(values) > abs(values).max() / 2 or _widths(mesh)[cell] < 1e-4:
-                    break
-                mesh = mesh.refined(np.array([cell]))
-    return mesh
-
-
-def _widths(mesh: Mesh) -> np.ndarray:
-    return mesh.cells.volumes ** (1 / mesh.dim)
-
-
 def _marked(shares: np.ndarray, part: float) -> np.ndarray:
     """Dörfler's rule: the fewest cells that hold that part of the total."""
     order = np.argsort(-shares)
@@ -94,21 +94,27 @@ def _marked(shares: np.ndarray, part: float) -> np.ndarray:
 
 
 def refine(
-    mesh: Mesh,
+    pde: PDE,
+    data: Sequence[Field],
     solve: Callable[[Pair], tuple[np.ndarray, np.ndarray]],
     tol: float,
     deadline: Deadline,
     report: Report,
+    start: Mesh | None = None,
 ) -> Refined:
-    """``solve`` gives the same solutions, as columns, in the coarse and in the fine space."""
-    pair, errors = Pair(mesh, tol), [math.inf] * 12
-    limit = f"the mesh reached the limit of {MAX_UNKNOWNS:,} unknowns, or a fifth in 3D. Loosen tol"
-    if pair.too_large:
-        raise ValueError(f"{mesh} is too fine to start from: {limit.split('.')[0]}. Coarsen it.")
+    """``solve`` gives the same solutions, as columns, in the coarse and in the fine space. ``data``
+    are the fields that are not the PDE's own."""
+    assert isinstance(pde.domain, Mesh)
+    interfaces, errors = Interfaces([*data, *pde.fields]), [math.inf] * 12
+    pair = Pair.first(start or pde.domain, interfaces, tol)
+    diffusion = {part.field for part in pde.parts if part.test is not None and part.field.axes}
+    uncut = [own for own in diffusion if not own.switches() or max(own.axes) >= pde.domain.dim]
     while True:
         coarse, fine = solve(pair)
         gap, shares = pair.compare(coarse, fine)
-        errors.append(SAFETY * gap + 1e-14 if math.isfinite(gap) else math.inf)
+        gap *= SAFETY * (_UNCUT if any(map(pair.splits_cells, uncut)) else 1)
+        strayed = pair.fitted.errors * (widths(pair.base) > 1e-7)
+        errors.append(gap + strayed.max() + 1e-14 if math.isfinite(gap) else math.inf)
         report(errors[-1])
         if errors[-1] <= tol:
             return Refined(pair, fine, errors[-1], None)
@@ -120,8 +126,13 @@ def refine(
             )
             return Refined(pair, fine, errors[-1], cause)
         # The values show where the error is, and the gradients what pollutes it from afar.
-        part, wide = 0.8 if errors[-1] > 3 * tol else 0.6, _widths(pair.mesh) > _SMALLEST
-        marked = np.union1d(*(_marked(own * wide, part) for own in shares))
-        if (finer := Pair(pair.mesh.refined(marked), tol)).too_large:
+        part, wide = 0.8 if errors[-1] > 3 * tol else 0.6, widths(pair.base) > _SMALLEST
+        totals = (np.bincount(pair.fitted.parents, own) * wide for own in shares)
+        marked = np.concatenate(
+            [*(_marked(own, part) for own in totals), np.flatnonzero(strayed > tol / 3)]
+        )
+        finer = Pair(pair.base.refined(np.unique(marked)), interfaces, pair.degree)
+        if finer.fine.size > finer.limit:
+            limit = f"the mesh reached the limit of {finer.limit:,} unknowns. Loosen tol"
             return Refined(pair, fine, errors[-1], RESONANCE if errors[-1] > 1 else limit)
         pair = finer

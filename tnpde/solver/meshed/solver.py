@@ -10,16 +10,16 @@ from tnpde.core.functions.cross import Request
 from tnpde.core.functions.fields import BlackBox, Field
 from tnpde.core.functions.function import Function
 from tnpde.core.functions.separated import Separated
-from tnpde.core.functions.tables import tabulated
 from tnpde.core.limits import AccuracyError, Deadline
 from tnpde.core.spaces.mesh import Mesh
 from tnpde.solver.galerkin.adaptive import MAX_RANK, Report
 from tnpde.solver.galerkin.sensitivity import no_solution
+from tnpde.solver.meshed.checks import Checks, telling
 from tnpde.solver.meshed.discrete import Discrete, factorised
 from tnpde.solver.meshed.expansions import Affine, coefficients_at, draw
+from tnpde.solver.meshed.interfaces import Interfaces
 from tnpde.solver.meshed.reduced import Reduced, principal
-from tnpde.solver.meshed.refinement import Pair, Refined, first_mesh, refine
-from tnpde.solver.meshed.spaces import Region
+from tnpde.solver.meshed.refinement import Pair, Refined, refine
 from tnpde.solver.problems.pde import PDE
 
 _CHECKS = 16  # solves at fresh parameters, for each estimate that decides
@@ -51,10 +51,10 @@ def resolved(
 
         return solve
 
-    mesh = first_mesh(pde.domain, [source, *pde.fields])
+    mesh = pde.domain
     for count, aim in ((3, 0.8 * tol), (_CHECKS, tol)) if pde.box.random else ((1, tol),):
-        result = refine(mesh, solver(count), aim, deadline, report)
-        mesh = result.pair.mesh
+        result = refine(pde, [source], solver(count), aim, deadline, report, mesh)
+        mesh = result.pair.base
         if result.obstacle:
             break
     if discrete.excess[0] > max(tol, result.error):
@@ -64,18 +64,6 @@ def resolved(
             f"{source.name} was zero at every sample, so it may hide a narrow peak."
         )
     return discrete, result
-
-
-def sampled_error(
-    inside: Region, values: np.ndarray, exact: np.ndarray, odds: np.ndarray | float = 1.0
-) -> float:
-    """A bound, by two standard errors, of the relative L2 distance from the discrete solutions:
-    from a function's values at the nodes, and their coefficients, for some fresh parameters that
-    were drawn with the density ``odds``."""
-    exact = inside.jets[None] @ exact
-    misfits, sizes = (inside.weights @ np.square(own) / odds for own in (values - exact, exact))
-    bound = misfits.mean() + 2 * misfits.std() / math.sqrt(len(misfits) - 1)
-    return math.sqrt(bound / sizes.mean()) if bound else 0.0
 
 
 def solve_on_mesh(
@@ -115,10 +103,7 @@ def solve_on_mesh(
         function, obstacle = Reduced(affine, basis, device).solve(
             aim, max_rank or MAX_RANK, deadline
         )
-        y = draw(discrete, _CHECKS, rng)
-        estimate = error + sampled_error(
-            inside, tabulated(function, inside.nodes, y), discrete.solve(y)
-        )
+        estimate = error + Checks(discrete, *telling(discrete, _CHECKS, rng)).error_of(function)
         report(estimate)
         if estimate > max(tol, 0.8 * best.error_estimate):
             obstacle = obstacle or "the dependence on the parameters is too rough. Loosen tol"
@@ -133,7 +118,7 @@ def interpolated(pde: PDE, field: Field) -> Function:
     """A rough function for a field on the PDE's mesh, averaged over any parameters."""
     assert isinstance(pde.domain, Mesh)
     discrete = Discrete(
-        pde.altered(sign=1.0), field, Pair(first_mesh(pde.domain, [field]), 1.0).fine
+        pde.altered(sign=1.0), field, Pair.first(pde.domain, Interfaces([field]), 0.1).fine
     )
     y = draw(discrete, 16, np.random.default_rng(0))
     moments = discrete.total([own for own in discrete.loads if own.field is field], y).mean(1)

@@ -151,7 +151,7 @@ def _named(bc: Any, mesh: Mesh) -> Iterator[tuple[Any, Condition]]:
     taken: dict[int, Any] = {}
     for name, condition in bc.items() if isinstance(bc, dict) else [(None, bc)]:
         if name is not None and name not in mesh.boundaries:
-            known = sorted(mesh.boundaries) or "none"
+            known = sorted(mesh.boundaries, key=str) or "none"
             raise ValueError(f"bc names the boundary {name!r}, but the mesh has {known}.")
         if isinstance(condition, list | tuple | Periodic):
             raise TypeError(

@@ -86,9 +86,10 @@ class _Matrix:
             points = np.r_[likely, tops]
         extreme = np.r_[self.lowest(likely), self.lowest(points[count:], not any(laws))]
         bad = extreme <= 0
-        if self._tails.any():  # in a far tail, zero is more likely an underflow
+        if any(laws):  # in a far tail, zero is more likely an underflow
             ends = quantiles(laws, np.repeat([[1e-6], [1 - 1e-6]], len(laws), 1))
-            near = points[count:].clip(*np.where(self._tails, ends, [[0.0], [1.0]]))
+            remote = np.array([law.remote if law else (False, False) for law in laws]).T
+            near = points[count:].clip(*np.where(remote, ends, [[0.0], [1.0]]))
             bad[count:] &= (extreme[count:] < 0) | (self.lowest(near, check=False) <= 0)
         self._refuse(points, extreme, bad, what)
         if self._tails.any() and not any(isinstance(part.field, Stored) for part in self.parts):

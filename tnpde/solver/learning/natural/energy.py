@@ -8,6 +8,7 @@ spatial core: each round, they are cut to what it uses and widened by the sample
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -16,7 +17,6 @@ from torch import Tensor
 from tnpde.core.functions.function import Function
 from tnpde.core.functions.on_mesh import indexed
 from tnpde.core.functions.separated import add
-from tnpde.core.functions.tables import tabulated
 from tnpde.core.limits import Deadline
 from tnpde.core.tensors.rounding import left_singular, rank_within
 from tnpde.core.tensors.trees import Tree
@@ -25,8 +25,8 @@ from tnpde.solver.learning.natural.framework import Loss, Model, Quadratic
 from tnpde.solver.learning.natural.growth import Growth
 from tnpde.solver.learning.natural.networks import TensorNetwork
 from tnpde.solver.learning.natural.objectives import Form
+from tnpde.solver.meshed.checks import Checks, telling
 from tnpde.solver.meshed.expansions import Affine, coefficients_at, combined, draw
-from tnpde.solver.meshed.solver import sampled_error
 
 
 class SampledEnergy(Loss):
@@ -64,6 +64,15 @@ class SampledEnergy(Loss):
         return self.affine.inverse(residuals - self.affine.loads @ sources)
 
 
+def _energy(affine: Affine, columns: np.ndarray) -> float:
+    if (total := float((columns * (affine.mean @ columns)).sum())) < 0:
+        raise ValueError(
+            "NaturalGradient minimises the energy, but this operator is indefinite and its energy "
+            "has no minimum. Use Galerkin()."
+        )
+    return total
+
+
 def _orthonormal(affine: Affine, columns: np.ndarray, floor: float) -> np.ndarray:
     """The leading combinations of the columns, down to the energy norm ``floor``."""
     values, vectors = np.linalg.eigh(columns.T @ (affine.mean @ columns))
@@ -94,7 +103,7 @@ class EnergyFit(Growth):
             _orthonormal(affine, start.gradient(empty, model.like.new_tensor(y)), 0.0)[:, :1],
         )
         self._losses: dict[int, SampledEnergy] = {}
-        self._checks = self._solved(24)
+        self._checks = Checks(affine.discrete, *telling(affine.discrete, 24, self._rng))
         root = 1e-9 * model.tree.cores[-1][..., : self.loss.basis.shape[1]]
         super().__init__(
             Descent(self._with_root(model, root), self.loss, scheme, seed), max_rank, deadline
@@ -104,16 +113,11 @@ class EnergyFit(Growth):
     def _with_root(model: TensorNetwork, root: Tensor) -> TensorNetwork:
         return model.with_tree(Tree(model.tree.shape, (*model.tree.cores[:-1], root)))
 
-    def _solved(self, count: int) -> tuple[np.ndarray, np.ndarray]:
-        y = draw(self.affine.discrete, count, self._rng)
-        return y, self.affine.discrete.solve(y)
-
     def measure(self) -> float:
-        (y, exact), model = self._checks, self.descent.model
+        checks, model = self._checks, self.descent.model
         self._losses[id(model)] = self.loss
-        values = self.loss.columns @ self.loss.outputs(model, model.like.new_tensor(y))
-        inside = self.affine.discrete.space.region()
-        return self.floor + sampled_error(inside, inside.jets[None] @ values, exact)
+        columns = self.loss.columns @ self.loss.outputs(model, model.like.new_tensor(checks.y))
+        return self.floor + checks.error(checks.inside.jets[None] @ columns)
 
     def prepare(self, error: float, bold: bool) -> str | None:
         model, affine = self.descent.model, self.affine
@@ -121,7 +125,7 @@ class EnergyFit(Growth):
         root, size = model.tree.cores[-1], float(model.tree.cores[-1].norm())
         points = model.draw(64 + 4 * root.shape[-1], self._rng)
         gradient = self.loss.gradient(model, points) / math.sqrt(len(points))
-        misfit = math.sqrt(float((gradient * (affine.mean @ gradient)).sum()))
+        misfit = math.sqrt(_energy(affine, gradient))
         vectors, values = left_singular(root.flatten(0, -2).T)
         used = vectors[:, : rank_within(values**2, (misfit / 10) ** 2)]
         kept = self.loss.basis @ used.cpu().numpy()
@@ -137,15 +141,10 @@ class EnergyFit(Growth):
     def settled(self, descents: list[float], loss: float) -> bool:
         return len(descents) >= 8 or descents[-1] < descents[0] / 10
 
-    def _suspects(self, loss: SampledEnergy, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """Parameters at which to check, and their density. An error may sit at rare ones, so of
-        many they are drawn the more often the larger the gradient is."""
-        points = self.best.draw(2048, self._rng)
+    def _gradient_sizes(self, loss: SampledEnergy, y: np.ndarray) -> np.ndarray:
+        points = self.best.like.new_tensor(y)
         gradients = (loss.gradient(self.best, own) for own in points.split(128))
-        sizes = np.concatenate([(own * (self.affine.mean @ own)).sum(0) for own in gradients])
-        odds = (1 + sizes / (sizes.mean() or 1.0)) / (1 + bool(sizes.mean()))
-        chosen = self._rng.choice(len(points), count, p=odds / odds.sum())
-        return points.cpu().numpy()[chosen], odds[chosen]
+        return np.concatenate([(own * (self.affine.mean @ own)).sum(0) for own in gradients])
 
     def function(self, tol: float) -> Function:
         """The best model, as one train, with its error measured at fresh parameters."""
@@ -159,9 +158,7 @@ class EnergyFit(Growth):
         )
         weights = add([own, replace(combined(eye[size:], affine.data), error=0.0)])
         result = affine.discrete.space.function(box, loss.columns, weights)
-        y, odds = self._suspects(loss, 32)
-        exact = affine.discrete.solve(y)
-        inside = affine.discrete.space.region()
+        suspects = telling(affine.discrete, 32, self._rng, partial(self._gradient_sizes, loss))
         return result.with_estimate(
-            self.floor + sampled_error(inside, tabulated(result, inside.nodes, y), exact, odds)
+            self.floor + Checks(affine.discrete, *suspects).error_of(result)
         )

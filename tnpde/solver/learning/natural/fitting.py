@@ -93,13 +93,9 @@ def _bound(weights: Tensor, misfits: Tensor, values: Tensor) -> float:
     squares = weights * misfits**2
     spread = float(squares.std()) * math.sqrt(len(squares)) if len(squares) > 1 else 0.0
     size = float(weights @ values**2)
-    return (
-        math.sqrt((float(squares.sum()) + 2 * spread) / size)
-        if size
-        else math.inf
-        if spread
-        else 0.0
-    )
+    if not size:
+        return math.inf if squares.any() else 0.0
+    return math.sqrt((float(squares.sum()) + 2 * spread) / size)
 
 
 class SampledFit(Fit):
@@ -208,12 +204,16 @@ class SampledFit(Fit):
         )
         left = self.budget - self._count - 300
         if left < 0 or len(self.store) + left < 2 * dimension:
-            return (
-                f"it would take more than max_evaluations={self.budget:,}. Raise that or loosen tol"
-            )
+            return self._spent()
         if (count := min(wanted - len(self.store), left)) > 10:
             self._drawn(count)
         return None
+
+    def _spent(self) -> str:
+        return f"it would take more than max_evaluations={self.budget:,}. Raise that or loosen tol"
+
+    def _stalled(self) -> str:
+        return self._spent() if self.budget - self._count < 20 else super()._stalled()
 
 
 class DataFit(Fit):
@@ -229,10 +229,11 @@ class DataFit(Fit):
         seed: int,
         deadline: Deadline,
     ) -> None:
-        order = torch.from_numpy(np.random.default_rng([seed, 1]).permutation(len(points))).to(
-            points.device
-        )
-        held, kept = order[: len(order) // 5], order[len(order) // 5 :]
+        # Copies of a point stay together: one in the fit would vouch for one that is held out.
+        distinct, index = points.unique(dim=0, return_inverse=True)
+        order = np.random.default_rng([seed, 1]).permutation(len(distinct))
+        held = torch.from_numpy(order < max(len(order) // 5, 2)).to(points.device)[index]
+        kept = ~held
         scale = (float(values.abs().max()) if isinstance(model, TensorNetwork) else 0.0) or 1.0
         self._held, self._total = (points[held], values[held] / scale), len(points)
         super().__init__(

@@ -1,0 +1,49 @@
+"""Cutting simplices along the zeros of a function, so that they still fit together."""
+
+from collections.abc import Callable
+from itertools import combinations
+
+import numpy as np
+
+Level = Callable[[np.ndarray], np.ndarray]  # points (N, d) -> values (N,)
+
+_SLIVER = 1e-7  # a zero this near an end of its edge counts as that end
+
+
+def edges(simplices: np.ndarray) -> np.ndarray:
+    """The pairs ``(E, m, 2, ...)`` of the corners ``(E, k, ...)``."""
+    pairs = np.array(list(combinations(range(simplices.shape[1]), 2)), int).reshape(-1, 2)
+    return simplices[:, pairs]
+
+
+class Cut:
+    """``points`` are the given ones, and then one on each edge where the level changes sign."""
+
+    def __init__(self, points: np.ndarray, simplices: np.ndarray, level: Level) -> None:
+        signs, ends = np.sign(level(points)), np.sort(edges(simplices)).reshape(-1, 2)
+        ends = np.unique(ends[signs[ends].prod(1) < 0], axis=0)
+        starts, steps = points[ends[:, 0]], points[ends[:, 1]] - points[ends[:, 0]]
+        shares = np.full((len(ends), 1), 0.5)
+        for step in 0.5 ** np.arange(2, 54 if len(ends) else 0):
+            shares[:, 0] += step * np.sign(level(starts + shares * steps)) * signs[ends[:, 0]]
+        inner = abs(shares[:, 0] - 0.5) < 0.5 - _SLIVER
+        self.points, self._first = np.r_[points, (starts + shares * steps)[inner]], len(points)
+        self._ends = ends[inner]
+
+    def __call__(self, simplices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The pieces of cells or of facets, and the simplex that each came from. All split their
+        edges in one order, which is why neighbours agree."""
+        parents, count = np.arange(len(simplices)), len(self._ends)
+        keys = np.r_[self._ends @ [len(self.points), 1], -1]
+        while True:
+            own = np.sort(edges(simplices)) @ [len(self.points), 1]
+            places = np.searchsorted(keys[:-1], own)
+            first = np.where(keys[places] == own, places, count).min(1, initial=count)
+            if not (split := first < count).any():
+                return simplices, parents
+            whole, new = simplices[split], self._first + first[split, None]
+            halves = [
+                np.where(whole == end[:, None], new, whole) for end in self._ends[first[split]].T
+            ]
+            simplices = np.concatenate([simplices[~split], *halves])
+            parents = np.r_[parents[~split], parents[split], parents[split]]
