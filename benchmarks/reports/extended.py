@@ -67,7 +67,7 @@ JOBS = {
     ),
     "Hénon-Heiles, 4 eigenvalues": lambda: spectrum(*extended.henon_heiles()),
     "10 coupled oscillators": lambda: spectrum(*extended.oscillators(10)),
-    "64 coupled oscillators on (-10, 10)": lambda: spectrum(*extended.oscillators(64, 10), 3e-4),
+    "64 coupled oscillators on (-10, 10)": lambda: spectrum(*extended.oscillators(64, 10), 1e-3),
     "N = u², d = 1": lambda: steady(*extended.semilinear(WAVE, LINE, lambda u: u**2), WAVE, 1e-8),
     "Bratu": lambda: steady(extended.bratu(1)[0], 0, extended.bratu(1)[1], 1e-8),
     "Allen-Cahn, d = 10": lambda: steady(*extended.allen_cahn(), 1e-6),

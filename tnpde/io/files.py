@@ -38,6 +38,8 @@ def save(obj: Any, path: str | os.PathLike[str]) -> None:
     except TypeError as error:
         raise TypeError(f"This {type(obj).__name__} cannot be saved: {error}.") from None
     metadata = {"tnpde": str(VERSION), "record": record, "sha256": _checksum(record, write.tensors)}
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"There is no folder {path.parent} to save {path.name} in.")
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
         with partial.open("wb") as file:

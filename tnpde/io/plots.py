@@ -156,7 +156,7 @@ def _of_green(green: Green, axes: Any, at: Any) -> Any:
             return rough.kernel(inner, source[None]).cpu().numpy()
 
     shown = ", ".join([f"{own:.3g}" for own in source[:3]] + ["..."] * (box.dim > 3))
-    view.draw(panel, values, f"G(x, y) for y = ({shown})", 33)
+    view.draw(panel, values, f"G(x, y) for y = ({shown})", 33 if len(view.axes) > 1 else 16)
     if len(view.axes) == 1:
         panel.set(ylabel="G")
     return figure

@@ -100,3 +100,13 @@ def test_natural_gradient_trains_a_green_s_function(loss, error):
     history = tn.train(model, problem.pde, [problem.source], method=method)
     assert problem.errors(lambda p: model(p, problem.source))[1] < error
     assert len(history.diagnostics["highest_eigenvalue"]) == len(history)
+
+
+def test_data_that_are_zero_repeated_or_complex():
+    square = tn.Box([(0, 1)] * 2)
+    points = square.sample(30)
+    assert tn.fit((points, np.zeros(30)), square).norm() == 0
+    with pytest.raises(tn.AccuracyError, match="too few"):
+        tn.fit((points.repeat(10, 1), (1 / (0.2 + points.sum(1))).repeat(10)), square, 1e-4)
+    with pytest.raises(TypeError, match="complex"):
+        tn.fit((points, np.ones(30) * 1j), square)

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import scipy.sparse.linalg
 import skfem
 import sympy as sp
 
@@ -96,3 +97,33 @@ def test_a_rank_limit_raises_with_the_best_pairs():
     with pytest.raises(tn.AccuracyError, match="max_rank=2") as caught:
         tn.eigs(extended.oscillators(3)[0], method=tn.Galerkin(max_rank=2))
     assert caught.value.best[0].item() == pytest.approx(extended.oscillators(3)[1], rel=1e-2)
+
+
+def test_a_level_that_the_separable_part_ranks_far_higher():
+    pde = tn.PDE(SQUARE, [[1, 0.95], [0.95, 1]], bc=tn.Periodic())
+    values = tn.eigs(pde, 4, 1e-4)[0].numpy() / (4 * np.pi**2)
+    assert values == pytest.approx([0, 0.1, 0.1, 0.4], abs=1e-8)
+
+
+@pytest.mark.parametrize(
+    "potential",
+    [4 * (x**2 + y**2) - 228 * sp.exp(-9 * ((x - 3.5) ** 2 + (y - 3.5) ** 2)), x**2 * y**2],
+)
+def test_a_far_well_and_crossing_valleys_against_sines(potential):
+    modes = np.arange(1, 121) * np.pi
+    nodes = np.arange(1, 121) / 121
+    sines = np.sin(np.outer(nodes, modes)) * (2 / 121) ** 0.5
+    second = scipy.sparse.csr_array(sines * (modes / 10) ** 2 @ sines.T)
+    heights = sp.lambdify((x, y), potential)(*np.meshgrid(10 * nodes - 5, 10 * nodes - 5))
+    matrix = scipy.sparse.kronsum(second, second) + scipy.sparse.diags_array(heights.ravel())
+    start = np.random.default_rng(0).random(120**2)
+    exact = scipy.sparse.linalg.eigsh(matrix, 1, which="SA", v0=start, tol=1e-9)[0][0]
+    values, _ = tn.eigs(tn.PDE(tn.Box([(-5, 5)] * 2), reaction=potential), 4, 1e-3)
+    assert values[0].item() == pytest.approx(exact, rel=1e-5)
+
+
+def test_a_deep_narrow_well_and_a_singular_one():
+    pde = tn.PDE(tn.Box([(-10, 10)]), reaction=-6 * 35**2 / sp.cosh(35 * x) ** 2)
+    assert tn.eigs(pde, 2)[0].numpy() == pytest.approx([-4 * 35**2, -(35**2)], rel=1e-9)
+    with pytest.raises(tn.AccuracyError, match=r"reaction.*singular"):
+        tn.eigs(tn.PDE(tn.Box([(0, 80)]), reaction=-2 / x))

@@ -1,3 +1,5 @@
+from contextlib import suppress
+
 import numpy as np
 import pytest
 import scipy.stats as stats
@@ -133,3 +135,22 @@ def test_wrong_input_is_named():
         tn.solve(pde, t)
     with pytest.raises(ValueError, match="stray symbol t"):
         tn.evolve(pde, x, 1, sp.Symbol("t"))
+
+
+@pytest.mark.parametrize("tol", [1e-3, 1e-6])
+def test_rounding_errors_in_a_slower_mode_are_counted(tol):
+    start, served = sp.sin(2 * sp.pi * x), []
+    for time in np.linspace(0.4, 1.1, 15):
+        with suppress(tn.AccuracyError):
+            trajectory = tn.evolve(tn.PDE(LINE), start, time, tol=tol)
+            error = true_error(trajectory.at(time), start * np.exp(-4 * np.pi**2 * time))
+            served.append(error)
+    assert 2 < len(served) < 15 and max(served) < tol
+
+
+def test_growth_in_a_far_well_is_not_overlooked():
+    well = 4 * (x**2 + y**2) - 228 * sp.exp(-9 * ((x - 3.5) ** 2 + (y - 3.5) ** 2))
+    pde = tn.PDE(tn.Box([(-5, 5)] * 2), reaction=well)
+    # From exp(-24.5) in the well, the lowest mode grows by exp(49), past all the rest.
+    with pytest.raises(tn.AccuracyError):
+        tn.evolve(pde, sp.exp(-(x**2) - y**2), 1, tol=1e-2).at(1)

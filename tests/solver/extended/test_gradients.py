@@ -102,3 +102,41 @@ def test_what_would_lose_a_gradient_is_refused():
         tn.solve(tn.PDE(LINE, a * b), 1, values={a: theta})
     with pytest.raises(TypeError, match="one real number"):
         tn.solve(tn.PDE(LINE, a), 1, values={a: torch.ones(2)})
+
+
+def slope(read, number):
+    theta = torch.tensor(number, dtype=torch.float64, requires_grad=True)
+    read({a: theta}).backward()
+    return theta.grad.item()
+
+
+def test_a_term_that_vanishes_at_the_start_still_has_its_gradient():
+    wave = 61 * sp.pi
+
+    def read(values):
+        return tn.solve(tn.PDE(LINE), 1 + a * sp.sin(wave * x), values=values)([[0.3]])[0]
+
+    assert slope(read, 0.0) == pytest.approx(float(sp.sin(0.3 * wave) / wave**2), rel=1e-5)
+
+
+def test_a_derivative_with_layers_that_the_solution_lacks():
+    def read(values):
+        pde = tn.PDE(LINE, 1e-6, reaction=1)
+        return tn.solve(pde, x * (1 - x) + 2e-6 + a, values=values)([[0.001]])[0]
+
+    assert slope(read, 0.0) == pytest.approx(1 - np.exp(-1), rel=1e-4)
+
+
+@pytest.mark.parametrize(("rate", "number"), [(a, 1e-12), (a - 1e4, 1e4), (sp.sin(a), 300.0)])
+def test_differences_find_the_scale_on_which_a_number_acts(rate, number):
+    def read(values):
+        pde = tn.PDE(LINE, reaction=rate, bc=tn.Neumann())
+        return tn.evolve(pde, 1, 1, values=values).at(1).integral()
+
+    exact = float(sp.exp(-rate).diff(a).subs(a, number))
+    assert slope(read, number) == pytest.approx(exact, rel=2e-3)
+
+
+def test_a_tensor_in_place_of_a_field_does_not_lose_its_gradient_quietly():
+    with pytest.raises(ValueError, match="values="):
+        tn.PDE(LINE, torch.tensor(2.0, requires_grad=True))

@@ -1,9 +1,11 @@
 import math
 
+import numpy as np
 import pytest
 import scipy.stats as stats
 import skfem
 import sympy as sp
+from scipy.integrate import solve_bvp
 
 import tnpde as tn
 from tests.support import extended
@@ -75,3 +77,23 @@ def test_a_nonlinearity_must_take_a_symbol():
         tn.PDE(LINE, nonlinearity=math.exp)
     with pytest.raises(ValueError, match="nonlinearity"):
         tn.learn(tn.PDE(LINE, nonlinearity=sp.exp), [1])
+
+
+@pytest.mark.parametrize("size", [15, 50])
+def test_the_branch_is_kept_where_the_jacobian_would_change_its_sign(size):
+    grid = np.linspace(0, 1, 50)
+    positive = solve_bvp(
+        lambda _, v: [v[1], size * (v[0] ** 3 - v[0]) - 1],
+        lambda low, high: [low[0], high[0]],
+        grid,
+        [np.sin(np.pi * grid), np.pi * np.cos(np.pi * grid)],
+        tol=1e-8,
+    )
+    u = tn.solve(tn.PDE(LINE, nonlinearity=lambda u: size * (u**3 - u)), 1)
+    assert u([[0.5]]).item() == pytest.approx(positive.sol(0.5)[0], rel=1e-5)
+
+
+def test_a_root_of_a_solution_that_touches_zero():
+    exact = sp.sin(sp.pi * x)
+    pde = tn.PDE(LINE, nonlinearity=lambda u: u**1.5)
+    assert true_error(tn.solve(pde, sp.pi**2 * exact + exact**1.5), exact) < 1e-6

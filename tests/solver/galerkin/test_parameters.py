@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import scipy.stats as stats
+import skfem
 import sympy as sp
 import torch
 
@@ -105,3 +106,38 @@ def test_a_parameter_outside_its_support_is_named():
     u = tn.solve(tn.PDE(LINE, d, parameters=MIXED), 1)
     with pytest.raises(ValueError, match=r"y1 is 1\.5"):
         u(np.array([[0.5, 0, 1.5, 1, 1]]))
+
+
+def normal_scores():
+    scores = np.linspace(-7.5, 7.5, 3001)
+    return scores, stats.norm.pdf(scores)
+
+
+@pytest.mark.parametrize(("shape", "offset"), [(1.2, 1), (0.3, 0)])
+def test_a_lognormal_law_as_the_diffusion(shape, offset):
+    parameters, (scores, weights) = tn.Parameters([stats.lognorm(shape)]), normal_scores()
+    u = tn.solve(tn.PDE(LINE, offset + parameters.x[0], parameters=parameters), 8, 1e-4)
+    own = np.exp(shape * scores)
+    exact, found = 1 / (offset + own), u(np.c_[0 * own + 0.5, own]).numpy()
+    assert weights @ (found - exact) ** 2 < 1e-8 * (weights @ exact**2)
+
+
+@pytest.mark.parametrize(
+    ("domain", "method", "spread", "tol"),
+    [(LINE, tn.NaturalGradient(), 0.5, 1e-3), (tn.Mesh(skfem.MeshLine()), None, 1.25, 1e-6)],
+)
+def test_an_error_in_a_tail_is_seen(domain, method, spread, tol):
+    parameters, (scores, weights) = tn.Parameters([stats.norm(0, spread)]), normal_scores()
+    pde = tn.PDE(domain, sp.exp(parameters.x[0]), parameters=parameters)
+    u, exact = tn.solve(pde, 8, tol, method=method), np.exp(-spread * scores)
+    found = u(np.c_[0 * scores + 0.5, spread * scores]).numpy()
+    error = (weights @ (found - exact) ** 2 / (weights @ exact**2)) ** 0.5
+    assert error < 1.5 * u.error_estimate and error < tol
+
+
+def test_a_diffusion_of_too_wide_a_range_or_that_nears_zero_too_often():
+    wide, flat = tn.Parameters([stats.norm(0, 2.5)]), tn.Parameters([stats.expon()])
+    with pytest.raises(tn.AccuracyError, match="orders of magnitude"):
+        tn.solve(tn.PDE(LINE, sp.exp(wide.x[0]), parameters=wide), 1)
+    with pytest.raises(ValueError, match="must be positive"):
+        tn.PDE(LINE, flat.x[0], parameters=flat)

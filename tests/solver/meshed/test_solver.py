@@ -149,3 +149,29 @@ def test_a_wrong_mesh_or_name_is_explained(tmp_path):
         tn.PDE(ELL, bc={"top": tn.Dirichlet(0)})
     with pytest.raises(TypeError, match="Periodic"):
         tn.PDE(ELL, bc=tn.Periodic())
+
+
+def test_gmsh_groups_may_overlap_or_have_only_a_number(tmp_path):
+    points = np.array([[0, 0, 0], [1, 0, 1e-17], [1, 1, 0], [0, 1, 0]])
+    cells = [("line", [[0, 3], [1, 2], [1, 2]]), ("triangle", [[0, 1, 2], [0, 2, 3]] * 2)]
+    tags = {name: [[1, 1, 7], [3, 3, 4, 4]] for name in ("gmsh:physical", "gmsh:geometrical")}
+    data = meshio.Mesh(points, cells, cell_data=tags, field_data={"ends": [1, 1]})
+    data.write(tmp_path / "square.msh", "gmsh22")
+    domain = tn.Mesh(tmp_path / "square.msh")
+    assert {name: len(own) for name, own in domain.boundaries.items()} == {"ends": 2, 7: 1}
+    u = tn.solve(tn.PDE(domain, bc={"ends": tn.Dirichlet(0)}), 2)
+    assert sampled_error(u, x * (1 - x), domain) < 1e-10
+
+
+@pytest.mark.parametrize("order", [[0, 1, 2, 3], [1, 2, 3, 0]])
+def test_a_quadrilateral_that_is_not_convex(order):
+    corners = np.array([[0, 1, 0.3, 0], [0, 0, 0.3, 1]])
+    domain = tn.Mesh(skfem.MeshQuad(corners, np.array(order)[:, None]))
+    assert domain.cells.volumes.sum() == pytest.approx(0.3)
+
+
+def test_a_piece_that_nothing_holds():
+    pieces = skfem.MeshLine(np.array([[0.0, 1, 2, 3]]), np.array([[0, 2], [1, 3]]))
+    domain = tn.Mesh(pieces.with_boundaries({"left": lambda p: p[0] == 0}))
+    with pytest.raises(ValueError, match="2 separate pieces"):
+        tn.solve(tn.PDE(domain, bc={"left": tn.Dirichlet(0)}), 1)

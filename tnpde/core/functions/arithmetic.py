@@ -33,6 +33,8 @@ def scalar(value: Any) -> float | None:
 
 def with_number(u: Function, other: Any, operation: Any) -> Function:
     if (number := scalar(other)) is None:
+        if isinstance(other, sp.Expr):
+            raise TypeError(f"A Function does not combine with {other}. Use tn.fit({other}, box).")
         return NotImplemented
     if operation is multiply:
         result = u.rescaled(number).linked(chained(u.links, lambda f: f * number, number))

@@ -330,8 +330,9 @@ def as_field(value: Any, box: Box, name: str) -> Field:
             )
         if not value.on_mesh and (moved := value.on(box)) is not None:
             return Stored(moved.compact.trimmed(), box, name)
-        if value.on_mesh and set(value.box.axes[len(value.box.space) :]) <= set(box.axes):
-            columns = [box.axis(symbol) for symbol in value.box.x]
+        live = [value.box.axes[axis] for axis in value.axes]
+        if value.on_mesh and set(live[len(value.box.space) :]) <= set(box.axes):
+            columns = [box.axis(value.box.x[axis]) for axis in value.axes]
             return BlackBox(lambda points: value(points[:, columns]), box, name)
     if isinstance(value, Field | Function):
         raise ValueError(f"{name} lives on {value.box}, but the domain is {box}.")

@@ -295,7 +295,10 @@ class Function:
 
     def __float__(self) -> float:
         if len(self._integrated) < self.box.dim:
-            raise TypeError("Only a Function with every axis integrated out is a number.")
+            raise TypeError(
+                "Only a Function with every axis integrated out is a number, or can enter a SymPy "
+                "expression. Integrate it, or make the expression a Function with tn.fit."
+            )
         return float(self.detach().integral())
 
     def _combined(self, other: Any, operation: Any) -> Function:

@@ -8,7 +8,7 @@ import sympy as sp
 from tnpde.core.functions.fields import Expression, Field, separated_source
 from tnpde.core.functions.function import Function
 from tnpde.core.functions.separated import relative_error
-from tnpde.core.limits import AccuracyError
+from tnpde.core.limits import MAX_FEATURES, AccuracyError
 from tnpde.core.spaces.mesh import Mesh
 from tnpde.solver.extended.linearised import linearised
 from tnpde.solver.extended.settings import Settings
@@ -38,12 +38,16 @@ class Newton:
         self.expr = pde.nonlinearity.expr
         self.run: Refinement
         self._meshes: Sequence[meshes.Mesh] = ()
+        self._data_size = MAX_FEATURES
 
     def _refinement(
         self, pde: PDE, source: Field, tol: float, start: Function | None
     ) -> Refinement:
         solver = self.settings.solver(pde, tol, self._meshes)
-        return Refinement(solver, source, tol, self.settings.deadline, start=start)
+        run = Refinement(solver, source, tol, self.settings.deadline, start=start)
+        if tol >= ROUGH:  # a rough step that needs far more than the data has gone astray
+            run.max_size = min(run.max_size, 400 + 4 * self._data_size)
+        return run
 
     def linear(self, pde: PDE, source: Field, tol: float, start: Function | None) -> Function:
         own = self.settings
@@ -76,6 +80,7 @@ class Newton:
             solver = self.settings.solver(self.pde, tol, ())
             source = separated_source(self.source, self.settings.request(tol / 100))
             self._meshes = solver.seeing(solver.meshes, source, tol)
+            self._data_size = max(own.size for own in self._meshes)
 
     def converged(
         self, u: Function, tol: float, expr: sp.Expr | None = None, damped: bool = False
@@ -108,13 +113,7 @@ class Newton:
             shrink = (
                 math.exp(min(new.separated.log_norm - u.separated.log_norm, 50)) if change else 1.0
             )
-            ratio = (
-                change * shrink / last
-                if math.isfinite(last)
-                else 0.0
-                if math.isfinite(change)
-                else math.inf
-            )
+            ratio = change * shrink / last if math.isfinite(change) else math.inf
             if not ratio <= (1.0 if damped else 0.7) and not change <= noise:
                 if not damped or (damping := damping / 2) < 1 / 64 or not math.isfinite(last):
                     raise Diverged(cause)
@@ -146,6 +145,10 @@ class Newton:
                 new = self.converged(u.with_estimate(1.0), max(tol, ROUGH), expr)
                 self._check_branch(u, new, before, expr)
                 u, reached, step, before = new, share, 2 * (share - reached), expr
+            except AccuracyError as error:
+                raise AccuracyError.missed(
+                    math.inf, tol, error.cause, u.with_estimate(math.inf)
+                ) from None
             except Diverged as failure:
                 step = (share - reached) / (2 if reached else 8)
                 # No factor tames an exponential of a large solution. Its argument shrinks too.

@@ -57,10 +57,10 @@ def silent(error: float) -> None:
     """The report that nobody reads."""
 
 
-def check_size(meshes: Sequence[Mesh]) -> int:
+def check_size(meshes: Sequence[Mesh], limit: int = MAX_FEATURES) -> int:
     """The largest size, which must leave room for enrichment."""
-    if (size := max(mesh.size for mesh in meshes)) > 0.75 * MAX_FEATURES:
-        raise Stopped(f"an axis reached the limit of {MAX_FEATURES:,} basis functions. Loosen tol")
+    if (size := max(mesh.size for mesh in meshes)) > 0.75 * limit:
+        raise Stopped(f"an axis reached the limit of {limit:,} basis functions. Loosen tol")
     return size
 
 
@@ -113,6 +113,8 @@ class Solver:
 class Refinement:
     """The refinement for one source, from a ``start`` if there is one. A subclass changes what is
     compared. Afterwards ``meshes`` and ``levels`` are those of the result."""
+
+    max_size = MAX_FEATURES
 
     def __init__(
         self,
@@ -186,7 +188,7 @@ class Refinement:
             first = min(first, latest.error_estimate / lead)
         inner = max(least, first)
         for _ in range(_MAX_STEPS):
-            size = check_size(meshes)
+            size = check_size(meshes, self.max_size)
             levels = solver.hierarchy.levels(meshes)
             if not self._check_resonance(levels):
                 meshes = shared(lambda mesh: mesh.enriched(), meshes)

@@ -13,6 +13,7 @@ from torch import Tensor
 from tnpde.core.functions.function import Function
 from tnpde.core.functions.grouping import Site, grouped
 from tnpde.core.functions.separated import Separated
+from tnpde.core.limits import AccuracyError
 from tnpde.core.spaces.basis import Basis
 from tnpde.core.spaces.box import Face, Groups
 from tnpde.core.tensors.operators import SparseCore
@@ -245,5 +246,9 @@ def site_pencil(forms: Sequence[AxisForm], basis: Basis) -> Pencil:
         return Affine(_laplacian(basis), *sums)
     if weight is None:
         return Pencil(matrix(terms))
-    mass = matrix([weight])  # far in a law's tail, a positive weight drowns in rounding error
-    return Pencil(matrix(terms), mass + torch.diag(1e-13 * mass.norm().expand(len(mass))))
+    if torch.linalg.cholesky_ex(mass := matrix([weight])).info:
+        raise AccuracyError(
+            "The diffusion varies over too many orders of magnitude: where it is least, it drowns "
+            "in the rounding error of its largest values. Narrow it, or truncate its law."
+        )
+    return Pencil(matrix(terms), mass)

@@ -69,6 +69,8 @@ class TorchSteps(_Descent):
     def __init__(self, objective: Objective, factory: Factory) -> None:
         super().__init__(objective, rows_only=False)
         self.optimizer = factory(list(self.parameters.values()))
+        numbers = self.optimizer.defaults.items()
+        self._options = {key: own for key, own in numbers if isinstance(own, float)}
         if not isinstance(self.optimizer, torch.optim.Optimizer):
             raise TypeError(
                 f"optimizer must make a torch optimiser, but made {self.optimizer!r:.60}."
@@ -99,9 +101,14 @@ class TorchSteps(_Descent):
         return float(self.optimizer.step(closure))  # type: ignore[arg-type]
 
     def state(self) -> dict[str, Any]:
-        return super().state() | {"optimizer": self.optimizer.state_dict()}
+        return super().state() | {
+            "optimizer": self.optimizer.state_dict(),
+            "options": self._options,
+        }
 
     def resume(self, state: dict[str, Any]) -> None:
+        if state["options"] != self._options:
+            raise ValueError(state["options"])
         super().resume(state)
         self.optimizer.load_state_dict(state["optimizer"])
 

@@ -12,7 +12,7 @@ from tnpde.core.spaces.laws import Laws, quantiles
 from tnpde.solver.meshed.discrete import Discrete
 
 _CANDIDATES = 2048
-_WIDER = 2.5  # the deviation of a widened parameter, on the scale where it is standard normal
+_REACH = 7.9  # of a widened parameter, on the scale where it is standard normal
 
 
 def _widened(laws: Laws, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
@@ -22,9 +22,9 @@ def _widened(laws: Laws, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarr
     if not tailed:
         return quantiles(laws, ndtr(scores)), np.ones(_CANDIDATES)
     half = np.arange(_CANDIDATES // 2)
-    scores[half, rng.choice(tailed, len(half))] *= _WIDER
-    ratios = np.exp(scores[:, tailed] ** 2 * (1 - _WIDER**-2) / 2) / _WIDER
-    return quantiles(laws, ndtr(scores.clip(-7, 7))), (1 + ratios.mean(1)) / 2
+    scores[half, rng.choice(tailed, len(half))] = rng.uniform(-_REACH, _REACH, len(half))
+    ratios = np.exp(scores[:, tailed] ** 2 / 2) * math.sqrt(2 * math.pi) / (2 * _REACH)
+    return quantiles(laws, ndtr(scores)), (1 + ratios.mean(1)) / 2
 
 
 def telling(
@@ -46,7 +46,7 @@ def telling(
     sizes = np.square(np.median(least, 1)[:, None] / least.clip(min=1e-100)).mean(0)
     scores = [1 / density, density**0, sizes / density]
     if suspicion is not None:
-        scores += [sizes * suspicion(y) / density + 1e-300] * 2
+        scores += [suspicion(y) * own / density + 1e-300 for own in (1, sizes)]
     chances = np.mean([own / own.sum() for own in scores], 0)
     chosen = rng.choice(len(y), count * (1 + bool(np.ptp(density))), p=chances)
     return y[chosen], (len(y) * chances * density)[chosen]

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
+from scipy.sparse.csgraph import connected_components
 from scipy.sparse.linalg import splu
 
 from tnpde.core.functions.fields import Field
 from tnpde.core.limits import AccuracyError
 from tnpde.solver.galerkin.adaptive import RESONANCE
-from tnpde.solver.meshed.spaces import INSIDE, Space
+from tnpde.solver.meshed.spaces import INSIDE, FiniteElements, Space
 from tnpde.solver.problems.pde import PDE
 from tnpde.solver.problems.terms import Part
 
@@ -52,10 +53,22 @@ class Discrete:
         for name in boundary.fixed:
             self.fixed |= abs(space.region(name).jets[None]).max(0).toarray().ravel() > 1e-9
         self.free = np.flatnonzero(~self.fixed)
-        self.floating = not self.fixed.any() and all(
-            part.trial is not None for form in self.forms for part in form.parts
-        )
+        unanchored = all(part.trial is not None for form in self.forms for part in form.parts)
+        self.floating = unanchored and not self.fixed.any()
+        if unanchored and pde.steady and not pde.box.timed and isinstance(space, FiniteElements):
+            self._check_pieces(space)
         self.excess = (0.0, 0.0)  # of a floating problem's source: relative, and as a constant
+
+    def _check_pieces(self, space: FiniteElements) -> None:
+        """Of several pieces of a mesh, each needs its own Dirichlet data."""
+        firsts = space.dofs[:, :1].repeat(space.dofs.shape[1])
+        links = np.ones(len(firsts)), (firsts, space.dofs.ravel())
+        count, pieces = connected_components(scipy.sparse.csr_array(links, (space.size,) * 2))
+        if count > 1 and (loose := count - len(np.unique(pieces[self.fixed]))):
+            raise ValueError(
+                f"The mesh has {count} separate pieces, and on {loose} of them nothing fixes u. "
+                f"Give each a Dirichlet condition, or merge the vertices that they should share."
+            )
 
     def sample(self, integral: Integral, y: np.ndarray, rows: Any = slice(None)) -> np.ndarray:
         """The field at its region's nodes, as ``(nodes, len(y))``. ``y`` holds the other axes."""

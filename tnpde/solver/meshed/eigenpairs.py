@@ -16,7 +16,10 @@ from tnpde.solver.problems.pde import PDE
 
 
 def _pairs(pde: PDE, space: Space, count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    discrete, nowhere = Discrete(pde, as_field(0, pde.box, "The source"), space), np.empty((1, 0))
+    discrete, nowhere = (
+        Discrete(pde.altered(steady=False), as_field(0, pde.box, "The source"), space),
+        np.empty((1, 0)),
+    )
     free, size = discrete.free, float(pde.box.lengths.max())
     matrix, mass = (
         own[free][:, free] for own in (discrete.operator(nowhere), space.region().matrix())

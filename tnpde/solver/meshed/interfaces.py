@@ -33,6 +33,11 @@ def widths(mesh: Mesh) -> np.ndarray:
     return mesh.cells.volumes ** (1 / mesh.dim)
 
 
+def _lengths(mesh: Mesh) -> np.ndarray:
+    """Those of each cell's edges."""
+    return np.linalg.norm(np.diff(edges(mesh.cells.corners), axis=2)[:, :, 0], axis=2)
+
+
 def _level(field: Field, unit: np.ndarray) -> np.ndarray:
     return np.nan_to_num(field.sample(unit[:, list(field.axes)], check=False), posinf=0, neginf=0)
 
@@ -48,13 +53,14 @@ def _sampled(mesh: Mesh, level: Level) -> tuple[np.ndarray, np.ndarray]:
 class Interfaces:
     def __init__(self, fields: Iterable[Field]) -> None:
         self.fields: Sequence[Field] = list(fields)
-        switches = {own.key: (own, jumps) for f in self.fields for own, jumps in f.switches()}
-        self._levels = [(partial(_level, own), jumps) for own, jumps in switches.values()]
+        switches = [switch for field in self.fields for switch in field.switches()]
+        jumping = {own.key for own, jumps in switches if jumps}
+        distinct = {own.key: own for own, _ in switches}
+        self._levels = [(partial(_level, own), key in jumping) for key, own in distinct.items()]
 
     def fitted(self, base: Mesh) -> Fitted:
         mesh, parents = base, np.arange(len(base.cells))
         doubts, errors = np.zeros(len(parents), bool), np.zeros(len(parents))
-        sizes = np.linalg.norm(np.diff(edges(base.cells.corners), axis=2), axis=3).max((1, 2))
         for level, jumps in self._levels:
             if jumps:
                 corners, middles = _sampled(mesh, level)
@@ -65,10 +71,11 @@ class Interfaces:
             parents = parents[cut_from]
             if jumps:
                 corners, middles = _sampled(mesh, level)
-                beyond = (-np.sign(corners.sum(1))[:, None] * middles).max(1).clip(min=0)
-                rises = np.ptp(np.concatenate(_sampled(base, level), 1), axis=1)[parents]
-                share = beyond / rises.clip(min=1e-300)  # of the cell's size
-                np.maximum.at(errors, parents, 2 * share * np.maximum(8 * share, sizes[parents]))
+                beyond = (-np.sign(corners.sum(1))[:, None] * middles).clip(min=0)
+                slopes = np.ptp(np.c_[_sampled(base, level)], axis=1) / _lengths(base).max(1)
+                sagittas = beyond / slopes.clip(min=1e-300)[parents, None]
+                curvatures = np.maximum(8 * sagittas / _lengths(mesh) ** 2, 1)
+                np.maximum.at(errors, parents, (sagittas * curvatures).max(1))
         return Fitted(mesh, parents, doubts, errors)
 
     def first_mesh(self, mesh: Mesh, tol: float) -> Mesh:

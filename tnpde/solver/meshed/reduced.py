@@ -11,6 +11,7 @@ from tnpde.core.functions.function import Function
 from tnpde.core.functions.grouping import Site
 from tnpde.core.functions.on_mesh import indexed
 from tnpde.core.functions.separated import Separated
+from tnpde.core.functions.tables import tabulated
 from tnpde.core.limits import Deadline
 from tnpde.core.spaces.partition import Partition
 from tnpde.core.tensors.operators import Block, SparseCore
@@ -41,6 +42,7 @@ class Reduced:
         self.columns, self.free = np.c_[basis, affine.lifts], basis.shape[1]
         matrices = self.columns.T @ affine.applied(self.columns)
         sizes = np.linalg.norm(matrices, axis=(1, 2)) + 1e-300
+        self._matrices = matrices[:, : self.free]
         self.matrices = torch.from_numpy(matrices / sizes[:, None, None]).to(device)
         self.weights = self._whole(combined(np.diag(sizes), affine.forms), len(sizes))
         self.load = self._whole(combined(affine.loads.T @ basis, affine.sources), self.free)
@@ -54,6 +56,23 @@ class Reduced:
         )
         ratios = abs(np.linalg.eigvals(np.linalg.solve(mean, sampled)))
         self.contrast = float(ratios.max() / ratios.min())
+
+    def misfits(self, function: Function, y: np.ndarray) -> np.ndarray:
+        """At many parameters, the squared distance of a function from the reduced problem's own
+        solutions, on a few nodes."""
+        affine, inside, free = self.affine, self.affine.discrete.space.region(), self.free
+        rows = np.linspace(0, len(inside.nodes) - 1, 200).astype(int)
+        forms, sources, data = (
+            coefficients_at(own, y).T for own in (affine.forms, affine.sources, affine.data)
+        )
+        loads, solutions = sources @ (affine.loads.T @ self.columns[:, :free]), []
+        for own, load, lift in zip(forms, loads, data, strict=True):
+            matrix = np.tensordot(own, self._matrices, 1)
+            solutions.append(
+                np.r_[np.linalg.solve(matrix[:, :free], load - matrix[:, free:] @ lift), lift]
+            )
+        exact = inside.jets[None][rows] @ self.columns @ np.transpose(solutions)
+        return np.square(tabulated(function, inside.nodes[rows], y) - exact).sum(0)
 
     def _whole(self, function: Separated, size: int) -> Separated:
         whole = function.over([0, *self.box.random]).to(self.device)

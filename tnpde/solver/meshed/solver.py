@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
@@ -100,10 +101,10 @@ def solve_on_mesh(
         if deadline.passed:
             obstacle = deadline.complaint
             break
-        function, obstacle = Reduced(affine, basis, device).solve(
-            aim, max_rank or MAX_RANK, deadline
-        )
-        estimate = error + Checks(discrete, *telling(discrete, _CHECKS, rng)).error_of(function)
+        reduced = Reduced(affine, basis, device)
+        function, obstacle = reduced.solve(aim, max_rank or MAX_RANK, deadline)
+        suspects = telling(discrete, _CHECKS, rng, partial(reduced.misfits, function))
+        estimate = error + Checks(discrete, *suspects).error_of(function)
         report(estimate)
         if estimate > max(tol, 0.8 * best.error_estimate):
             obstacle = obstacle or "the dependence on the parameters is too rough. Loosen tol"
