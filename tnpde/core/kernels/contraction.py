@@ -50,13 +50,14 @@ class Separable:
         like = train.log_scale
         grid, sources, logs = self._on(like)
         tail = like.new_ones(len(logs), 1, 1)
-        for (features, head), values in zip(
-            train.factors_backwards(grid), sources[::-1], strict=True
-        ):
+        sites = zip(train.factors_backwards(grid), sources[::-1], strict=True)
+        for site, ((features, head), values) in enumerate(sites):
             # The sum over the nodes comes first, so the core on the grid is never made.
             moments = features.T @ values
-            tail, log = normalized(contract("rns,kanb,ksb->kra", head, moments, tail))
-            logs = logs + log
+            tail = contract("rns,kanb,ksb->kra", head, moments, tail)
+            if site % 3 == 0:
+                tail, log = normalized(tail)
+                logs = logs + log
         mantissa, log = log_sum(tail[:, :, 0].T, logs)
         return (mantissa * (log + train.log_scale).exp()).to(like)
 

@@ -20,7 +20,7 @@ from tnpde.core.spaces.networks import MLP, Perceptron, initial, standard_span, 
 from tnpde.core.tensors import export
 from tnpde.core.tensors.train import Train, normalized
 
-_BATCH = 4  # networks that run together; the working memory is then the same for any dimension
+_BATCH = 8  # networks that run together; the working memory is then the same for any dimension
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tnpde.core.tensors.train import Train, log_sum, normalized
 
-CHUNK_BYTES = 2**23  # of one site's intermediate, which then stays in the cache
+CHUNK_BYTES = 3 * 2**22  # of one site's intermediate, which then stays in the cache
 
 
 def chunk_rows(train: Train) -> int:
