@@ -40,13 +40,13 @@ def spectral(size):
         return np.kron(k1[even], m2[even]) + np.kron(m1[even], k2[even])
 
     pairs = [(b, k - b) for k in range(6) for b in range(k + 1)]
-    matrices = np.array([matrix(*pair) for pair in pairs])
+    matrices = np.array([matrix(*pair).ravel() for pair in pairs]).T
     scales, load = 0.547 / np.arange(1, COUNT + 1) ** 2, np.kron(*[(values @ w / 2)[::2]] * 2)
 
     def integral(y):
-        factor = scipy.linalg.cho_factor(
-            np.tensordot(np.r_[1, scales * y], matrices, 1), check_finite=False
-        )
+        # All in SciPy's BLAS: NumPy has its own, and their threads would fight over the cores.
+        summed = scipy.linalg.blas.dgemv(1.0, matrices, np.r_[1, scales * y])
+        factor = scipy.linalg.cho_factor(summed.reshape(len(load), -1), check_finite=False)
         return load @ scipy.linalg.cho_solve(factor, load, check_finite=False)
 
     return integral

@@ -1,13 +1,15 @@
 """How cost grows with the axes, the sources and the points; and rates beside ``torch.bmm``."""
 
 import timeit
+from functools import partial
+from itertools import product
 
 import numpy as np
 import sympy as sp
 import torch
 
 import tnpde as tn
-from benchmarks.reports.table import header, row, timed, wanted
+from benchmarks.reports.table import header, row, wanted
 from benchmarks.suites.memory import peak_bytes
 from tnpde.core.functions.fields import as_field
 from tnpde.core.functions.separated import Separated
@@ -27,13 +29,16 @@ def tenfold(name, job, size, repeat=2):
     row(name, short, long, long / short, small, large, large / small)
 
 
-def different_axes(dim, varying):
+def different_axes(dim, varying, smooth):
+    """A constant source makes layers that thin as the axes grow in number. Sines make none."""
     rng = np.random.default_rng(0)
     box = tn.Box([(0, 1 + own) for own in rng.random(dim)])
     diffusion = [
         1 + own * (x if varying else 1) for own, x in zip(rng.random(dim), box.x, strict=True)
     ]
-    return lambda: tn.solve(tn.PDE(box, diffusion), 1)
+    waves = (sp.sin(sp.pi * x / float(high)) for x, high in zip(box.x, box.high, strict=True))
+    source = sp.Mul(*waves) if smooth else 1
+    return lambda: tn.solve(tn.PDE(box, diffusion), source)
 
 
 def sources(count):
@@ -52,8 +57,10 @@ def points(count):
 
 def growth():
     header("Ten times", "Seconds", "then", "Ratio", "MB of tensors", "then", "Ratio")
-    tenfold("axes, from 100, constant coefficients", lambda dim: different_axes(dim, False), 100, 1)
-    tenfold("axes, from 100, varying coefficients", lambda dim: different_axes(dim, True), 100, 1)
+    for smooth, varying in product((True, False), (False, True)):
+        name = f"{'varying' if varying else 'constant'} diffusion, {'sines' if smooth else 'g = 1'}"
+        job = partial(different_axes, varying=varying, smooth=smooth)
+        tenfold(f"axes, from 100: {name}", job, 100, 1)
     tenfold("sources, from 10, at d = 20", sources, 10)
     tenfold("points, from 100,000, at d = 10", points, 100_000)
 
@@ -91,8 +98,7 @@ def rates():
     own = box.sample(count)
     for rank in (32, 64):
         u = tn.Function.of(box, random_train(dim, size, rank))
-        seconds = timed(u, own)[1]
-        rate = 2e-9 * count * (dim - 2) * size * rank**2 / seconds
+        rate = 2e-9 * count * (dim - 2) * size * rank**2 / quickest(partial(u, own))
         peer = bmm_rate(1, 2**20 // (size * rank), rank, size * rank)
         row(
             "10⁶ values",

@@ -12,6 +12,7 @@ MAX_SAMPLES = 1_000_000  # of one natural gradient step, or of one fit
 MAX_EIGENPAIRS = 1_000
 MAX_GRID_POINTS = 10**9  # points that a full contraction will sum
 MAX_BYTES = 2**30  # any one train, dense export or local system
+MAX_OPERATOR_BYTES = 2**32  # the one-axis matrices of a system, together
 MIN_TOLERANCE = 1e-13  # what float64 leaves after a solve
 
 

@@ -96,3 +96,12 @@ def test_a_ridge_too_thin_to_resolve_is_not_overlooked():
 def test_a_wrong_tolerance(tol, error):
     with pytest.raises(error, match="tol"):
         tn.solve(tn.PDE(cube(1)[0]), 1, tol)
+
+
+def test_too_many_different_operators_are_refused_before_they_are_built(monkeypatch):
+    monkeypatch.setattr("tnpde.solver.galerkin.system.MAX_OPERATOR_BYTES", 2**20)
+    box = tn.Box([(0, 1)] * 20)
+    tn.solve(tn.PDE(box, [1 + k for k in range(20)]), 1)
+    tn.solve(tn.PDE(box, [1 + x for x in box.x]), 1)
+    with pytest.raises(tn.AccuracyError, match="20 axes with different varying coefficients"):
+        tn.solve(tn.PDE(box, [1 + k + x for k, x in enumerate(box.x)]), 1)

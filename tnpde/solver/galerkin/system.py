@@ -13,7 +13,7 @@ from torch import Tensor
 from tnpde.core.functions.function import Function
 from tnpde.core.functions.grouping import Site, grouped
 from tnpde.core.functions.separated import Separated
-from tnpde.core.limits import AccuracyError
+from tnpde.core.limits import MAX_OPERATOR_BYTES, AccuracyError
 from tnpde.core.spaces.basis import Basis
 from tnpde.core.spaces.box import Face, Groups
 from tnpde.core.tensors.operators import SparseCore
@@ -81,7 +81,9 @@ class System:
         """The separable part of the operator on each site's free functions."""
         forms: dict[tuple[AxisForm, ...], tuple[AxisForm, ...]] = {}
         keys = (tuple(self.layout.axes[axis] for axis in group) for group in self.groups)
-        return shared(site_pencil, [forms.setdefault(key, key) for key in keys], self.bases)
+        sites = [forms.setdefault(key, key) for key in keys]
+        _check_memory(set(zip(sites, self.bases, strict=True)))
+        return shared(site_pencil, sites, self.bases)
 
     @cached_property
     def spectrum(self) -> Spectrum:
@@ -208,6 +210,21 @@ def _on_faces(site: Site, basis: Basis, matrices: dict[Face, Tensor], like: Tens
     for face, matrix in matrices.items():
         total += on_mode(matrix, site.coefficients(basis.partitions, face))
     return total
+
+
+def _check_memory(sites: set[tuple[tuple[AxisForm, ...], Basis]]) -> None:
+    """An operator with a varying coefficient keeps its own matrix and eigenvectors."""
+    sizes = [
+        16 * basis.free**2
+        for forms, basis in sites
+        if any(term.coefficient is not None for form in forms for term in form.terms)
+    ]
+    if sum(sizes) > MAX_OPERATOR_BYTES:
+        raise AccuracyError(
+            f"The matrices of {len(sizes):,} axes with different varying coefficients need "
+            f"{sum(sizes) / 2**30:.3g} GiB, past the memory limit of "
+            f"{MAX_OPERATOR_BYTES / 2**30:g} GiB. Loosen tol, or give more axes the same operator."
+        )
 
 
 @lru_cache(maxsize=32)
