@@ -99,8 +99,8 @@ def main():
     header("Method", "Settings", "Seconds", "Error of the mean", "Error of the variance")
     for name, method, settings in (
         ("tnpde", ours, [(tol,) for tol in (1e-1, 1e-2, 1e-3, 1e-4)]),
-        ("Sobol points", sobol, product((16, 24, 32), (2**8, 2**11, 2**14))),
-        ("sparse grid", sparse_grid, product((16, 24, 32), (100, 1000, 8000))),
+        ("Sobol points", sobol, product((16, 24), (2**8, 2**11, 2**14, 2**16))),
+        ("sparse grid", sparse_grid, product((16, 24), (100, 1000, 8000, 30_000))),
     ):
         runs = []
         for own in settings:

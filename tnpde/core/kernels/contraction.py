@@ -54,7 +54,11 @@ class Separable:
         for site, ((features, head), values) in enumerate(sites):
             # The sum over the nodes comes first, so the core on the grid is never made.
             moments = features.T @ values
-            tail = contract("rns,kanb,ksb->kra", head, moments, tail)
+            if values.shape[1] == values.shape[3] == 1:  # a plan's calls would cost more than this
+                pairs = (moments[:, 0] * tail.mT).flatten(1)
+                tail = torch.nn.functional.linear(pairs, head.flatten(1))[:, :, None]
+            else:
+                tail = contract("rns,kanb,ksb->kra", head, moments, tail)
             if site % 3 == 0:
                 tail, log = normalized(tail)
                 logs = logs + log
