@@ -29,6 +29,7 @@ def front(axes, runs, label):
 
 def save(figure, name):
     for axes in figure.axes:
+        axes.tick_params(axis="x", which="minor", labelbottom=False)  # they would overlap
         if axes.get_legend_handles_labels()[0]:
             axes.legend(fontsize="small")
     figure.savefig(IMAGES / f"{name}.png", dpi=90)

@@ -139,6 +139,11 @@ def test_a_wrong_mesh_or_name_is_explained(tmp_path):
     (tmp_path / "empty.msh").write_text("not a mesh")
     with pytest.raises(ValueError, match="cannot be read"):
         tn.Mesh(tmp_path / "empty.msh")
+    points = "$MeshFormat\n2.2 0 8\n$EndMeshFormat\n$Nodes\n1\n1 0 0 0\n$EndNodes\n"
+    for text, cause in (("", "is empty"), (points, "has no cells")):
+        (tmp_path / "empty.msh").write_text(text)
+        with pytest.raises(ValueError, match=cause):
+            tn.Mesh(tmp_path / "empty.msh")
     with pytest.raises(ValueError, match="not flat"):
         tn.Mesh(gmsh(tmp_path / "bent.msh", height=1.0))
     with pytest.raises(FileNotFoundError):

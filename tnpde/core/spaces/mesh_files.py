@@ -40,15 +40,19 @@ def read(path: Path) -> tuple[Any, Named]:
 
     if not path.is_file():
         raise FileNotFoundError(f"There is no mesh file {path}.")
+    if not path.stat().st_size:
+        raise ValueError(f"The mesh file {path} is empty.")
     try:
         # meshio prints its attempts at each format, and exits when the last has failed.
         with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
             data = meshio.read(path)
-        dim = max(_KINDS[_kind(block)][0] for block in data.cells)
+        dim = max(_KINDS[_kind(block)][0] for block in data.cells) if data.cells else 0
     except (Exception, SystemExit) as error:
         cause = "it is in no format of its suffix" if isinstance(error, SystemExit) else repr(error)
         advice = " Save it from Gmsh without Mesh.SaveAll." * ("gmsh:physical" in cause)
         raise ValueError(f"{path} cannot be read as a mesh: {cause}.{advice}") from error
+    if not data.cells:
+        raise ValueError(f"{path} has no cells. Mesh the geometry before you save it.")
     top = [k for k, block in enumerate(data.cells) if _KINDS[_kind(block)][0] == dim]
     kind, *others = kinds = sorted({_kind(data.cells[k]) for k in top})
     if others or kind in ("vertex", "pyramid", "wedge"):
