@@ -8,24 +8,24 @@ from tnpde.core.limits import AccuracyError
 from tnpde.core.spaces.box import TIME as t
 from tnpde.core.spaces.box import Box
 from tnpde.core.spaces.features import Features
+from tnpde.core.spaces.fem.mesh import Mesh
 from tnpde.core.spaces.grids import Grid
-from tnpde.core.spaces.mesh import Mesh
 from tnpde.core.spaces.parameters import Parameters
 from tnpde.io.files import Checkpoint, load, save
 from tnpde.io.plots import plot
-from tnpde.solver.api.extended import eigs, evolve
-from tnpde.solver.api.fitting import fit
+from tnpde.solver.algorithms.time.trajectory import Trajectory
+from tnpde.solver.api.evolve import eigs, evolve
+from tnpde.solver.api.fit import fit
 from tnpde.solver.api.green import Green
 from tnpde.solver.api.methods import Galerkin, Method
-from tnpde.solver.api.sampling import NaturalGradient
-from tnpde.solver.api.training import Training, train
-from tnpde.solver.api.verbs import green, learn, solve
-from tnpde.solver.extended.trajectory import Trajectory
-from tnpde.solver.galerkin.families import Neural
-from tnpde.solver.learning.descent import GaussNewton
+from tnpde.solver.api.natural_gradient import NaturalGradient
+from tnpde.solver.api.solve import green, learn, solve
+from tnpde.solver.api.train import Training, train
+from tnpde.solver.discretisation.fitted.families import Neural
 from tnpde.solver.learning.heads import Alternating
 from tnpde.solver.learning.loop import History
 from tnpde.solver.learning.losses import Energy, Residual
+from tnpde.solver.learning.optimisers import GaussNewton
 from tnpde.solver.problems import named as problems
 from tnpde.solver.problems.conditions import Dirichlet, Neumann, Periodic, Robin
 from tnpde.solver.problems.pde import PDE

@@ -3,7 +3,6 @@
 from tnpde.solver.learning.natural.descent import Descent, Scheme
 from tnpde.solver.learning.natural.explicit import Linear, Network, Span
 from tnpde.solver.learning.natural.framework import Design, Loss, Model, Quadratic, Tangent
-from tnpde.solver.learning.natural.networks import Rounding, TensorNetwork
 from tnpde.solver.learning.natural.objectives import DirichletEnergy, Distance
 from tnpde.solver.learning.natural.parts import (
     Adaptive,
@@ -16,6 +15,7 @@ from tnpde.solver.learning.natural.parts import (
     Projection,
 )
 from tnpde.solver.learning.natural.samples import Sample, optimal, plain
+from tnpde.solver.learning.natural.tensor_networks import Rounding, TensorNetwork
 
 __all__ = [
     "Adaptive",

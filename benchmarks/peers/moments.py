@@ -14,9 +14,9 @@ import scipy.stats
 from numpy.polynomial import legendre
 
 import tnpde as tn
+from benchmarks.catalogue import uncertain
 from benchmarks.reports.figures import front, panels, save
 from benchmarks.reports.table import header, row, timed
-from tests.support import uncertain
 
 COUNT, EXACT = 20, np.array(uncertain.MOMENTS["affine"])
 

@@ -15,9 +15,9 @@ import sympy as sp
 import torch
 
 import tnpde as tn
+from benchmarks.catalogue.references import numeric
 from benchmarks.reports.figures import front, panels, save
 from benchmarks.reports.table import header, row, timed
-from tests.support.references import numeric
 
 
 def sines():

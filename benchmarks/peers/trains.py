@@ -16,18 +16,18 @@ import torch
 import torchtt
 
 import tnpde as tn
+from benchmarks.catalogue import stationary as catalogue
+from benchmarks.catalogue.references import torsion, true_error
 from benchmarks.reports.figures import front, panels, save
 from benchmarks.reports.table import header, row, timed, wanted
-from tests.support import catalogue
-from tests.support.references import torsion, true_error
-from tnpde.core.functions.cross import Request
-from tnpde.core.functions.fields import as_field
+from tnpde.core.fields.cross import Request
+from tnpde.core.fields.field import as_field
 from tnpde.core.limits import Deadline
+from tnpde.core.spaces.hp import HpSpace
 from tnpde.core.spaces.partition import Partition
 from tnpde.core.tensors.rounding import rounded
 from tnpde.core.tensors.train import Train
-from tnpde.solver.galerkin.adaptive import Solver
-from tnpde.solver.galerkin.meshes import Elements
+from tnpde.solver.discretisation.tensor.linear import Solver
 
 PATIENCE = 30  # seconds for one of the peer's runs
 
@@ -44,7 +44,7 @@ def sines():
 
 def graded(degree, levels):
     steps = 0.2 ** np.arange(1, levels + 1)
-    return Elements(Partition.at([*steps, *(1 - steps)], degree))
+    return HpSpace(Partition.at([*steps, *(1 - steps)], degree))
 
 
 def _peer(job, mesh, eps, preconditioner, results):

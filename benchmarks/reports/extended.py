@@ -4,9 +4,9 @@ import numpy as np
 import sympy as sp
 
 import tnpde as tn
+from benchmarks.catalogue import evolution
+from benchmarks.catalogue.references import error_near, true_error
 from benchmarks.reports.table import header, row, timed, wanted
-from tests.support import extended
-from tests.support.references import error_near, true_error
 
 t = tn.t
 
@@ -29,14 +29,14 @@ def near_the_origin(u, exact, time):
 
 
 def random_decay():
-    pde, *exact = extended.random_decay()
+    pde, *exact = evolution.random_decay()
     u, seconds = timed(lambda: tn.evolve(pde, 1, 1).at(1))
     found = np.array([own([[0.5]]).item() for own in (u.mean(), u.variance())])
     return 1e-6, abs(found / exact - 1).max(), seconds
 
 
 def basket():
-    pde, payoff, price = extended.basket()
+    pde, payoff, price = evolution.basket()
     u, seconds = timed(lambda: tn.evolve(pde, payoff, 1, tol=1e-3).at(1))
     return 1e-3, abs(u([[0] * 5]).item() / price - 1), seconds
 
@@ -54,23 +54,23 @@ def steady(pde, source, exact, tol):
 LINE = tn.Box([(0, 1)])
 WAVE = sp.sin(2 * sp.pi * LINE.x[0])
 JOBS = {
-    "moving Dirichlet data, d = 10": lambda: in_time(extended.decaying_sum(), 1e-8),
-    "moving Neumann data, d = 20": lambda: in_time(extended.growing_gaussian(), 1e-6),
-    "a cold rod with one hot end": lambda: in_time(extended.heated_rod(), 1e-8, (0.1, 0.001)),
+    "moving Dirichlet data, d = 10": lambda: in_time(evolution.decaying_sum(), 1e-8),
+    "moving Neumann data, d = 20": lambda: in_time(evolution.growing_gaussian(), 1e-6),
+    "a cold rod with one hot end": lambda: in_time(evolution.heated_rod(), 1e-8, (0.1, 0.001)),
     "Fokker-Planck, d = 9": lambda: in_time(
-        extended.fokker_planck(), 1e-6, measure=near_the_origin
+        evolution.fokker_planck(), 1e-6, measure=near_the_origin
     ),
     "a random rate of decay: mean and variance": random_decay,
     "a basket put on 5 assets: its price": basket,
     "Laplacian, d = 20, 21 eigenvalues": lambda: spectrum(
         tn.PDE(tn.Box([(0, 1)] * 20)), np.pi**2 * np.array([20] + [23] * 20)
     ),
-    "Hénon-Heiles, 4 eigenvalues": lambda: spectrum(*extended.henon_heiles()),
-    "10 coupled oscillators": lambda: spectrum(*extended.oscillators(10)),
-    "64 coupled oscillators on (-10, 10)": lambda: spectrum(*extended.oscillators(64, 10), 1e-3),
-    "N = u², d = 1": lambda: steady(*extended.semilinear(WAVE, LINE, lambda u: u**2), WAVE, 1e-8),
-    "Bratu": lambda: steady(extended.bratu(1)[0], 0, extended.bratu(1)[1], 1e-8),
-    "Allen-Cahn, d = 10": lambda: steady(*extended.allen_cahn(), 1e-6),
+    "Hénon-Heiles, 4 eigenvalues": lambda: spectrum(*evolution.henon_heiles()),
+    "10 coupled oscillators": lambda: spectrum(*evolution.oscillators(10)),
+    "64 coupled oscillators on (-10, 10)": lambda: spectrum(*evolution.oscillators(64, 10), 1e-3),
+    "N = u², d = 1": lambda: steady(*evolution.semilinear(WAVE, LINE, lambda u: u**2), WAVE, 1e-8),
+    "Bratu": lambda: steady(evolution.bratu(1)[0], 0, evolution.bratu(1)[1], 1e-8),
+    "Allen-Cahn, d = 10": lambda: steady(*evolution.allen_cahn(), 1e-6),
 }
 
 if __name__ == "__main__":

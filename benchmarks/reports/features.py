@@ -1,9 +1,9 @@
 """The same solves in each kind of features."""
 
 import tnpde as tn
+from benchmarks.catalogue.features import Chebyshev
+from benchmarks.catalogue.stationary import CATALOGUE, measured_error
 from benchmarks.reports.table import header, row, timed
-from tests.support.catalogue import CATALOGUE, measured_error
-from tests.support.features import Chebyshev
 
 NAMES = [
     "Helmholtz, d=3",

@@ -4,8 +4,8 @@ import numpy as np
 import sympy as sp
 
 import tnpde as tn
+from benchmarks.catalogue.stationary import coupled_operator, cube
 from benchmarks.reports.table import header, peak_gigabytes, row, timed, wanted
-from tests.support.catalogue import coupled_operator, cube
 
 box, x = cube(10)
 square, (p, q) = cube(2)

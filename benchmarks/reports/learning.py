@@ -6,12 +6,12 @@ import numpy as np
 import sympy as sp
 
 import tnpde as tn
+from benchmarks.catalogue.comparisons import reaction_diffusion
+from benchmarks.catalogue.families import moving_peaks, widening_peaks
+from benchmarks.catalogue.references import true_error
+from benchmarks.catalogue.solvers import distance
+from benchmarks.catalogue.stationary import thin_layers
 from benchmarks.reports.table import header, row, timed, wanted
-from tests.support.catalogue import thin_layers
-from tests.support.comparisons import reaction_diffusion
-from tests.support.families import moving_peaks, widening_peaks
-from tests.support.references import true_error
-from tests.support.solvers import distance
 
 
 def paper():

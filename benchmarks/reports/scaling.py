@@ -11,7 +11,7 @@ import torch
 import tnpde as tn
 from benchmarks.reports.table import header, row, wanted
 from benchmarks.suites.memory import peak_bytes
-from tnpde.core.functions.fields import as_field
+from tnpde.core.fields.field import as_field
 from tnpde.core.functions.separated import Separated
 from tnpde.core.kernels.contraction import Separable
 from tnpde.core.spaces.partition import Partition

@@ -4,9 +4,9 @@ import numpy as np
 import scipy.stats
 import torch
 
+from benchmarks.catalogue import slides
 from benchmarks.reports.figures import band, panels, save
 from benchmarks.reports.table import header, row, wanted
-from tests.support import slides
 from tnpde import natural
 
 SEEDS = range(10)

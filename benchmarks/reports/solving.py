@@ -3,11 +3,11 @@
 import numpy as np
 
 import tnpde as tn
+from benchmarks.catalogue.comparisons import COMPARISONS, against_finite_elements
+from benchmarks.catalogue.families import waves
+from benchmarks.catalogue.references import cube_kernel, product_error
+from benchmarks.catalogue.stationary import CATALOGUE, coupled_operator, cube, measured_error
 from benchmarks.reports.table import header, peak_gigabytes, row, timed, wanted
-from tests.support.catalogue import CATALOGUE, coupled_operator, cube, measured_error
-from tests.support.comparisons import COMPARISONS, against_finite_elements
-from tests.support.families import waves
-from tests.support.references import cube_kernel, product_error
 
 
 def catalogue():

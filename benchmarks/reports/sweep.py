@@ -6,7 +6,7 @@ import time
 import numpy as np
 
 import tnpde as tn
-from tests.support.generated import KINDS, checked, generated
+from benchmarks.catalogue.generated import KINDS, checked, generated
 
 
 def main():

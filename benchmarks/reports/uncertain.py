@@ -6,10 +6,10 @@ import sympy as sp
 import torch
 
 import tnpde as tn
+from benchmarks.catalogue import uncertain
+from benchmarks.catalogue.uncertain import field_error
 from benchmarks.reports.figures import panels, save
 from benchmarks.reports.table import header, row, timed, wanted
-from tests.support import uncertain
-from tests.support.uncertain import field_error
 
 
 def fits():

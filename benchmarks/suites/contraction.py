@@ -6,8 +6,8 @@ import sympy as sp
 import torch
 
 import tnpde as tn
-from tnpde.core.functions.cross import Request
-from tnpde.core.functions.fields import as_field
+from tnpde.core.fields.cross import Request
+from tnpde.core.fields.field import as_field
 from tnpde.core.kernels.contraction import Full, Separable
 
 from .memory import peak_array_bytes, peak_bytes, peak_cuda_bytes

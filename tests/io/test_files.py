@@ -14,7 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tnpde as tn
-from tests.support import extended, saved
+from benchmarks.catalogue import evolution
+from tests.support import saved
 from tnpde.io import formulas
 
 SQUARE, LINE, t = tn.Box([(0, 1), (-1, 1)]), tn.Box([(0, 1)]), tn.t
@@ -116,7 +117,7 @@ def test_a_trajectory_serves_new_times_alike(pde, again):
 
 
 def test_a_trajectory_from_rough_data(again):
-    pde, payoff, _ = extended.basket(2)
+    pde, payoff, _ = evolution.basket(2)
     trajectory, points = tn.evolve(pde, payoff, 1, tol=2e-3), pde.domain.sample(20)
     assert torch.equal(again(trajectory).at(0.9)(points), trajectory.at(0.9)(points))
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from tnpde.core.functions.fields import BlackBox, Expression, Slope, Stored
+from tnpde.core.fields.field import BlackBox, Expression, Slope, Stored
 from tnpde.core.functions.function import Function
 from tnpde.core.functions.on_mesh import MeshFunction
 from tnpde.core.functions.separated import Separated
@@ -14,15 +14,15 @@ from tnpde.core.kernels.model import Model
 from tnpde.core.kernels.neural_train import NeuralTrain
 from tnpde.core.spaces.basis import Basis, Plain
 from tnpde.core.spaces.box import Axis, Box, Face
-from tnpde.core.spaces.cells import Cells
 from tnpde.core.spaces.features import Combination, Fourier, Legendre, legendre_on
+from tnpde.core.spaces.fem.cells import Cells
+from tnpde.core.spaces.fem.mesh import Mesh
+from tnpde.core.spaces.fem.patches import Derived, Patches
 from tnpde.core.spaces.grids import Grid, Rule
 from tnpde.core.spaces.laws import Law
-from tnpde.core.spaces.mesh import Mesh
 from tnpde.core.spaces.networks import MLP, Perceptron
 from tnpde.core.spaces.parameters import Parameters
 from tnpde.core.spaces.partition import Partition
-from tnpde.core.spaces.patches import Derived, Patches
 from tnpde.core.tensors.train import Train
 from tnpde.io.records import Kind, kind
 
@@ -95,7 +95,7 @@ def _neural_train_parts(own: NeuralTrain) -> dict[str, Any]:
     }
 
 
-def _model(type_: type[Model], *names: str) -> Kind:
+def _model(stored: str, type_: type[Model], *names: str) -> Kind:
     def parts(model: Model) -> dict[str, Any]:
         options = {name: getattr(model.architecture, name) for name in ("activation", "raw_inputs")}
         return {
@@ -118,44 +118,46 @@ def _model(type_: type[Model], *names: str) -> Kind:
             parameter.requires_grad_(trained[name])
         return model.float() if single else model
 
-    return Kind(type_.__name__, (type_,), parts, build)
+    return Kind(stored, (type_,), parts, build)
 
 
 _LOW_RANK = ("trunk", "branch", "grid", "bias", "source_tol")
 KINDS = (
     Kind("Law", (Law,), _law_parts, _law),
-    kind(Axis, *Axis._fields),
-    kind(Face, *Face._fields),
+    kind("Axis", Axis, "symbol interval law random"),
+    kind("Face", Face, "axis side"),
     Kind("Box", (Box,), lambda box: {"axes": box.axes}, Box.of),
     Kind("Parameters", (Parameters,), lambda box: {"axes": box.axes}, Parameters.of),
     Kind("Mesh", (Mesh,), _mesh_parts, _mesh),
-    kind(Cells, "corners"),
-    kind(Partition, "breaks", "degrees", "corners", "law"),
-    kind(Rule, *Rule._fields),
-    kind(Grid, "box", "groups", "rules"),
+    kind("Cells", Cells, "corners"),
+    kind("Partition", Partition, "breaks degrees corners law"),
+    kind("Rule", Rule, "nodes weights"),
+    kind("Grid", Grid, "box groups rules"),
     Kind("Legendre", (Legendre,), lambda own: {"partition": own.partitions[0]}, legendre_on),
-    kind(Fourier, "modes"),
-    kind(Combination, "inner", "matrix", also=(Basis, Plain)),
-    kind(Perceptron, "layers", "activation", "faces", "span"),
+    kind("Fourier", Fourier, "modes"),
+    kind("Combination", Combination, "inner matrix", also=(Basis, Plain)),
+    kind("Perceptron", Perceptron, "layers activation faces span"),
     Kind(
         "Patches",
         (Patches,),
         lambda own: {"cells": own.meshes[0], "degree": own.degree, "table": own.table},
         Patches,
     ),
-    kind(Derived, "parts", "matrix", "second", "total"),
-    kind(Train, "cores", "log_weights"),
-    kind(Separated, "axes", "partitions", "train", "error"),
+    kind("Derived", Derived, "parts matrix second total"),
+    kind("Train", Train, "cores log_weights"),
+    kind("Separated", Separated, "axes partitions train error"),
     Kind("Function", (Function, MeshFunction), _function_parts, _function),
-    kind(Expression, "expr", "box", "name"),
-    kind(Stored, "function", "box", "name"),
-    kind(Slope, "field", "axis"),
+    kind("Expression", Expression, "expr box name"),
+    kind("Stored", Stored, "function box name"),
+    kind("Slope", Slope, "field axis"),
     Kind("BlackBox", (BlackBox,), _callable, TypeError),
     Kind("MLP", (MLP,), lambda own: {"start": own.frozen()}, MLP),
     Kind("NeuralTrain", (NeuralTrain,), _neural_train_parts, _neural_train),
-    _model(PINN, "network"),
-    _model(MODNet, "grid", "network", "head"),
-    _model(DecGreenNetNL, "grid", "trunk", "branch", "output", "head"),
-    _model(DecGreenNet, *_LOW_RANK),
-    _model(DecGreenNetTT, *_LOW_RANK, "rank_limits", "fixed_widths", "dense_trunk"),
+    _model("PINN", PINN, "network"),
+    _model("MODNet", MODNet, "grid", "network", "head"),
+    _model("DecGreenNetNL", DecGreenNetNL, "grid", "trunk", "branch", "output", "head"),
+    _model("DecGreenNet", DecGreenNet, *_LOW_RANK),
+    _model(
+        "DecGreenNetTT", DecGreenNetTT, *_LOW_RANK, "rank_limits", "fixed_widths", "dense_trunk"
+    ),
 )

@@ -11,8 +11,8 @@ import torch
 from tnpde.core.functions.function import Function
 from tnpde.core.limits import AccuracyError
 from tnpde.io.views import View, values_of, view_of
+from tnpde.solver.algorithms.time.trajectory import Trajectory
 from tnpde.solver.api.green import Green
-from tnpde.solver.extended.trajectory import Trajectory
 from tnpde.solver.learning.loop import History
 
 _NAMES = {

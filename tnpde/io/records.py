@@ -24,10 +24,18 @@ class Kind(NamedTuple):
     build: Callable[..., Any]
 
 
-def kind(type_: type, *names: str, also: tuple[type, ...] = ()) -> Kind:
-    """That of a class whose constructor takes some of its attributes."""
+def kind(name: str, type_: type, parts: str, also: tuple[type, ...] = ()) -> Kind:
+    """The kind of a class whose constructor takes some of its attributes.
+
+    ``name`` and ``parts`` are the words in the file. A part is written ``stored=attribute`` where
+    the attribute has another name.
+    """
+    names = {part.split("=")[0]: part.split("=")[-1] for part in parts.split()}
     return Kind(
-        type_.__name__, (type_, *also), lambda own: {n: getattr(own, n) for n in names}, type_
+        name,
+        (type_, *also),
+        lambda value: {stored: getattr(value, attribute) for stored, attribute in names.items()},
+        lambda **stored: type_(**{names[key]: part for key, part in stored.items()}),
     )
 
 

@@ -7,20 +7,20 @@ from typing import Any
 import torch
 
 from tnpde.core.limits import AccuracyError
-from tnpde.core.spaces.mesh import Mesh
+from tnpde.core.spaces.fem.mesh import Mesh
+from tnpde.core.spaces.hp import DiscontinuousSpace, FourierSpace, HpSpace
 from tnpde.io.records import Kind, kind
+from tnpde.solver.algorithms.adjoint import Bindings
+from tnpde.solver.algorithms.rough import Blurred, Successive
+from tnpde.solver.algorithms.time.marching import State, TimeStep
+from tnpde.solver.algorithms.time.slabs import Slab
+from tnpde.solver.algorithms.time.trajectory import MeshTrajectory, Trajectory
 from tnpde.solver.api.green import Green, LearnedGreen
 from tnpde.solver.api.methods import Galerkin, Prepared
-from tnpde.solver.api.sampling import NaturalGradient
-from tnpde.solver.extended.gradients import Bindings
-from tnpde.solver.extended.marching import Leg, State
-from tnpde.solver.extended.rough import Blurred, Successive
-from tnpde.solver.extended.slabs import Slab
-from tnpde.solver.extended.trajectory import MeshTrajectory, Trajectory
-from tnpde.solver.galerkin.adaptive import Solver
-from tnpde.solver.galerkin.families import Neural
-from tnpde.solver.galerkin.levels import Tuning
-from tnpde.solver.galerkin.meshes import Elements, Modes, Pieces
+from tnpde.solver.api.natural_gradient import NaturalGradient
+from tnpde.solver.discretisation.fitted.families import Neural
+from tnpde.solver.discretisation.tensor.levels import Tuning
+from tnpde.solver.discretisation.tensor.linear import Solver
 from tnpde.solver.learning.loop import History, Progress
 from tnpde.solver.learning.natural import parts
 from tnpde.solver.problems.conditions import Boundary, FaceField
@@ -31,19 +31,15 @@ from tnpde.solver.problems.terms import Part
 _CPU = torch.device("cpu")
 
 
-def _dataclass(type_: type) -> Kind:
-    return kind(type_, *(own.name for own in fields(type_)))
-
-
-def _attributes(type_: type, *names: str) -> Kind:
+def _attributes(name: str, type_: type, names: str) -> Kind:
     """That of a class whose constructor reads what users write, and not what it keeps."""
 
     def build(**own: Any) -> Any:
         result: Any = object.__new__(type_)
-        vars(result).update({name: own[name] for name in names})
+        vars(result).update({name: own[name] for name in names.split()})
         return result
 
-    return kind(type_, *names)._replace(build=build)
+    return kind(name, type_, names)._replace(build=build)
 
 
 def _history_parts(history: History) -> dict[str, Any]:
@@ -58,7 +54,7 @@ def _history(error: float, **own: Any) -> History:
 def _refinement(solver: Solver | None) -> Any:
     """What a solver has learned from its sources so far."""
     return solver and {
-        "meshes": solver.meshes,
+        "meshes": solver.spaces,
         "tuning": solver.hierarchy.tuning,
         "data_tol": solver.data_tol,
     }
@@ -79,7 +75,7 @@ def _green(
     else:
         green = LearnedGreen(Prepared(method, pde, tol, _CPU, seed), model, Bindings(values), None)
     if learned:
-        green.prepared.solver().resume(**learned)
+        green.prepared.solver().resume(learned["meshes"], learned["tuning"], learned["data_tol"])
     return green
 
 
@@ -110,7 +106,7 @@ def _trajectory(
     own.aim, own.legs, own.extra, own.last = aim, legs, extra, last
     if kernel:
         own.kernel = own.settings().solver(own.pde.bound({}).altered(steady=False), own.tol)
-        own.kernel.resume(**kernel)
+        own.kernel.resume(kernel["meshes"], kernel["tuning"], kernel["data_tol"])
     if rough:
         own.rough = Successive(own.blurred, own.tol, AccuracyError("The data are rough."))
         own.rough.blur, own.rough.results = rough
@@ -118,31 +114,34 @@ def _trajectory(
 
 
 KINDS = (
-    kind(Part, *Part._fields),
-    kind(FaceField, *FaceField._fields),
-    kind(Blurred, "field", "blur"),
-    _attributes(Boundary, "fixed", "periodic", "values", "fluxes", "transfers"),
+    kind("Part", Part, "field scale trial test"),
+    kind("FaceField", FaceField, "field faces"),
+    kind("Blurred", Blurred, "field blur"),
+    _attributes("Boundary", Boundary, "fixed periodic values fluxes transfers"),
     _attributes(
-        PDE,
-        "domain",
-        "box",
-        "parameters",
-        "parts",
-        "boundary",
-        "nonlinearity",
-        "sign",
-        "oriented",
-        "checked",
+        "PDE", PDE, "domain box parameters parts boundary nonlinearity sign oriented checked"
     ),
-    *map(
-        _dataclass,
-        (Nonlinearity, Elements, Modes, Pieces, Tuning, Neural, Galerkin, NaturalGradient),
+    kind("Nonlinearity", Nonlinearity, "expr"),
+    kind("Elements", HpSpace, "partition interfaces"),
+    kind("Modes", FourierSpace, "count fallback"),
+    kind("Pieces", DiscontinuousSpace, "partition"),
+    kind("Tuning", Tuning, "gain density"),
+    kind("Neural", Neural, "width trained"),
+    kind("Galerkin", Galerkin, "features max_rank groups time_limit"),
+    kind(
+        "NaturalGradient",
+        NaturalGradient,
+        "projection sampling step retraction samples model max_rank max_evaluations time_limit",
     ),
-    *map(
-        _dataclass,
-        (parts.LeastSquares, parts.Constant, parts.Decreasing, parts.Mixed, parts.Adaptive),
-    ),
-    *map(_dataclass, (State, Slab, Leg, Progress)),
+    kind("LeastSquares", parts.LeastSquares, "rip"),
+    kind("Constant", parts.Constant, "size"),
+    kind("Decreasing", parts.Decreasing, "size power"),
+    kind("Mixed", parts.Mixed, "switch size power"),
+    kind("Adaptive", parts.Adaptive, ""),
+    kind("State", State, "time value log_error probe"),
+    kind("Slab", Slab, "fine coarse log_rest meshes=spaces"),
+    kind("Leg", TimeStep, "start end slab log_growth"),
+    kind("Progress", Progress, "history state best waited"),
     Kind("History", (History,), _history_parts, _history),
     Kind("Green", (Green, LearnedGreen), _green_parts, _green),
     Kind("Trajectory", (Trajectory, MeshTrajectory), _trajectory_parts, _trajectory),

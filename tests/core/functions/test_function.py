@@ -7,9 +7,9 @@ import torch
 from numpy.testing import assert_allclose
 
 import tnpde as tn
-from tests.support.references import numeric, true_error
-from tnpde.core.functions.cross import Request
-from tnpde.core.functions.fields import as_field
+from benchmarks.catalogue.references import numeric, true_error
+from tnpde.core.fields.cross import Request
+from tnpde.core.fields.field import as_field
 
 BOX = tn.Box([(0, 1), (-1, 2), (1, 3)])
 x, y, z = BOX.x

@@ -4,7 +4,7 @@ import scipy.stats as stats
 import sympy as sp
 
 import tnpde as tn
-from tests.support.uncertain import ishigami
+from benchmarks.catalogue.uncertain import ishigami
 from tnpde.core.spaces.box import Box
 
 PARAMETERS = tn.Parameters([stats.norm(1, 2), stats.uniform(0, 1), stats.gamma(3)])

@@ -5,10 +5,10 @@ import torch
 from tensorly.tt_tensor import TTTensor
 
 import tnpde as tn
+from benchmarks.catalogue.references import numeric
 from benchmarks.suites.memory import peak_bytes
-from tests.support.references import numeric
-from tnpde.core.functions.cross import Request
-from tnpde.core.functions.fields import as_field
+from tnpde.core.fields.cross import Request
+from tnpde.core.fields.field import as_field
 from tnpde.core.kernels.contraction import Full, Separable, contraction
 
 BOX = tn.Box([(0, 1), (-1, 1), (1, 2), (0, 3)])

@@ -8,7 +8,7 @@ import sympy as sp
 import torch
 
 import tnpde as tn
-from tnpde.core.functions.fields import as_field
+from tnpde.core.fields.field import as_field
 
 BOX = tn.Box([(0, 1), (-1, 2), (0, 2)])
 x, y, z = BOX.x

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 from tests.support.trains import entries, modes, random_train, seeds
+from tnpde.core.tensors.modes import mode_vectors
 from tnpde.core.tensors.norms import distance, log_norm
-from tnpde.core.tensors.profiles import profiles
 from tnpde.core.tensors.rounding import permuted, rounded, rounded_sum
 from tnpde.core.tensors.train import Train
 
@@ -46,7 +46,7 @@ def test_zero_rounds_to_zero():
 def test_profiles_have_the_gramian_of_each_mode(modes, seed, shape):
     train = random_train(modes, seed, *shape)
     exact = entries(train) / np.linalg.norm(entries(train))
-    for site, columns in enumerate(profiles(train)):
+    for site, columns in enumerate(mode_vectors(train)):
         unfolded = np.moveaxis(exact, site, 0).reshape(modes[site], -1)
         assert_allclose(columns @ columns.T, unfolded @ unfolded.T, atol=1e-9)
 

@@ -11,8 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import tnpde as tn
-from tests.support.catalogue import cube
-from tnpde.core.functions.fields import as_field
+from benchmarks.catalogue.stationary import cube
+from tnpde.core.fields.field import as_field
 
 BOX, (x, y) = cube(2)
 POINTS = [[0.3, 0.6], [0.8, 0.1]]

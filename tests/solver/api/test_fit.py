@@ -6,8 +6,8 @@ import sympy as sp
 import torch
 
 import tnpde as tn
-from tests.support import uncertain
-from tests.support.uncertain import field_error, sampled_error
+from benchmarks.catalogue import uncertain
+from benchmarks.catalogue.uncertain import field_error, sampled_error
 
 CUBE = tn.Box([(0, 1)] * 5)
 RIDGE = 1 / (1 + sp.Add(*CUBE.x))

@@ -6,9 +6,9 @@ from numpy.testing import assert_allclose
 from tensorly.tt_matrix import TTMatrix
 
 import tnpde as tn
-from tests.support.catalogue import cube
-from tests.support.families import waves
-from tests.support.references import product_error, true_error
+from benchmarks.catalogue.families import waves
+from benchmarks.catalogue.references import product_error, true_error
+from benchmarks.catalogue.stationary import cube
 
 BOX, (x, y, z) = cube(3)
 

@@ -5,11 +5,11 @@ import torch
 from numpy.testing import assert_allclose
 
 import tnpde as tn
-from tests.support.catalogue import cube, made
-from tests.support.comparisons import reaction_diffusion
-from tests.support.families import moving_peaks, widening_peaks
-from tests.support.references import flux, numeric, true_error
-from tests.support.solvers import distance
+from benchmarks.catalogue.comparisons import reaction_diffusion
+from benchmarks.catalogue.families import moving_peaks, widening_peaks
+from benchmarks.catalogue.references import flux, numeric, true_error
+from benchmarks.catalogue.solvers import distance
+from benchmarks.catalogue.stationary import cube, made
 
 
 def same(G, source):

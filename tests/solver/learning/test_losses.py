@@ -4,9 +4,9 @@ import sympy as sp
 import torch
 
 import tnpde as tn
-from tests.support.references import numeric
-from tnpde.core.functions.cross import Request
-from tnpde.core.functions.fields import as_field
+from benchmarks.catalogue.references import numeric
+from tnpde.core.fields.cross import Request
+from tnpde.core.fields.field import as_field
 from tnpde.solver.learning.losses import Objective
 from tnpde.solver.problems.weak_form import WeakForm
 

@@ -7,8 +7,8 @@ import torch
 from sympy import cos, pi, sin
 
 import tnpde as tn
-from tests.support.catalogue import cube, made
-from tests.support.references import flux, numeric
+from benchmarks.catalogue.references import flux, numeric
+from benchmarks.catalogue.stationary import cube, made
 
 BUBBLE = tn.problems.bubble()
 BOX = BUBBLE.pde.domain

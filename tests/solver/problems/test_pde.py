@@ -4,7 +4,7 @@ import sympy as sp
 import torch
 
 import tnpde as tn
-from tests.support.references import true_error
+from benchmarks.catalogue.references import true_error
 
 BOX = tn.Box([(0, 1), (0, 2)])
 x, y = BOX.x

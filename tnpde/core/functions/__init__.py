@@ -1,1 +1,1 @@
-"""Functions in separated form, and the fields that users write."""
+"""Functions in separated form, and what is read from them."""

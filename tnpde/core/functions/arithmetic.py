@@ -13,7 +13,7 @@ import numpy as np
 import sympy as sp
 from torch import Tensor
 
-from tnpde.core.functions.dependence import Known, Link, chained
+from tnpde.core.functions.autograd import Known, Link, chained
 from tnpde.core.functions.separated import Separated, multiply
 
 if TYPE_CHECKING:

@@ -13,16 +13,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tnpde.core.functions import arithmetic, readings, statistics
-from tnpde.core.functions.dependence import Dependence, Link, chained, tracked
+from tnpde.core.functions import arithmetic, functionals, statistics
+from tnpde.core.functions.autograd import Dependence, Link, chained, tracked
 from tnpde.core.functions.grouping import ungrouped
 from tnpde.core.functions.separated import Separated, add, multiply
 from tnpde.core.spaces.box import Box, Groups
 from tnpde.core.spaces.features import Features, legendre_on
 from tnpde.core.tensors import export
+from tnpde.core.tensors.evaluation import chunk_rows, evaluate
 from tnpde.core.tensors.plans import shared
 from tnpde.core.tensors.rounding import LOSSLESS, rounded
-from tnpde.core.tensors.sweeps import chunk_rows, evaluate
 from tnpde.core.tensors.train import Train, log_sum
 
 
@@ -176,7 +176,7 @@ class Function:
     def __call__(self, points: Any) -> Tensor:
         """Values ``(n,)`` at points ``(n, d)``, differentiable with respect to the points."""
         unit = self._unit(points)
-        return tracked(self.at_unit(unit), self.links, partial(readings.values, unit))
+        return tracked(self.at_unit(unit), self.links, partial(functionals.values, unit))
 
     def grad(self, points: Any) -> Tensor:
         """Gradients ``(n, d)`` at points ``(n, d)``, differentiable in their turn."""
@@ -188,7 +188,7 @@ class Function:
                 chunk = chunk if graph else chunk.detach().requires_grad_()
                 parts += torch.autograd.grad(self.at_unit(chunk).sum(), chunk, create_graph=graph)
         gradient = (torch.cat(parts) / unit.new_tensor(self.box.lengths)).to(self.dtype)
-        gradient = tracked(gradient, self.links, partial(readings.slopes, self.box, unit))
+        gradient = tracked(gradient, self.links, partial(functionals.slopes, self.box, unit))
         if np.shape(points)[1] == self.box.dim:
             return gradient
         return gradient[:, self.axes]
@@ -210,13 +210,13 @@ class Function:
         mantissa, log = log_sum(mean.cores[0].flatten(), mean.log_weights)
         measure = self._log_measure(axes)
         value = mantissa * (log + measure).exp() if mantissa else mantissa
-        return tracked(value, self.links, partial(readings.integral, measure))
+        return tracked(value, self.links, partial(functionals.integral, measure))
 
     def log_norm(self) -> Tensor:
         """The logarithm of the L2 norm, which exists where the norm itself would overflow."""
         measure = self._log_measure(range(self.box.dim))
         log = self.separated.log_norm + measure / 2
-        reading = partial(readings.log_norm, self, log, measure)
+        reading = partial(functionals.log_norm, self, log, measure)
         return tracked(self.train.log_weights.new_tensor(log), self.links, reading)
 
     def norm(self) -> Tensor:

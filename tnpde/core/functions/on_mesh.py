@@ -21,8 +21,8 @@ from tnpde.core.functions.grouping import ungrouped
 from tnpde.core.functions.separated import Separated, multiply
 from tnpde.core.spaces.box import Box
 from tnpde.core.spaces.features import legendre_on
+from tnpde.core.spaces.fem.patches import Derived, OnMesh, Patches
 from tnpde.core.spaces.partition import Partition
-from tnpde.core.spaces.patches import Derived, OnMesh, Patches
 from tnpde.core.tensors.rounding import left_singular, rank_within
 from tnpde.core.tensors.train import Train, on_mode
 
@@ -149,7 +149,7 @@ class MeshFunction(Function):
             return other.joined(self, operation)
         pair = self, self._lifted(other)
         gone = pair[0]._integrated & pair[1]._integrated
-        (a, first), (b, second) = map(MeshFunction._principal, pair)
+        (a, first), (b, second) = map(MeshFunction._pod, pair)
         frames, (m, n) = torch.block_diag(first, second), (first.shape[1], second.shape[1])
         spaces = [f.space for f in pair]
         # Spread over all pairs, or side by side, the coefficients multiply or add entry by entry.
@@ -173,7 +173,7 @@ class MeshFunction(Function):
             total.error * np.exp(total.log_norm - result.separated.log_norm)
         )
 
-    def _principal(self) -> tuple[Separated, Tensor]:
+    def _pod(self) -> tuple[Separated, Tensor]:
         """The function over no more orthonormal features than its rank; and those features."""
         function = self.compact
         basis = left_singular(function.train.cores[0][0, 0])[0].cpu()

@@ -20,12 +20,12 @@ from tnpde.core.limits import MAX_BYTES, AccuracyError
 from tnpde.core.spaces import legendre, partition
 from tnpde.core.spaces.partition import CONSTANT, Partition
 from tnpde.core.spaces.resolve import Resolved
+from tnpde.core.tensors.evaluation import evaluate
+from tnpde.core.tensors.modes import mode_vectors
+from tnpde.core.tensors.mpo import ProductTerm, mpo_from_products
 from tnpde.core.tensors.norms import distance, log_norm
-from tnpde.core.tensors.operators import Strand, weave
 from tnpde.core.tensors.plans import shared
-from tnpde.core.tensors.profiles import profiles
 from tnpde.core.tensors.rounding import LOSSLESS, rounded
-from tnpde.core.tensors.sweeps import evaluate
 from tnpde.core.tensors.train import Train, on_mode
 
 
@@ -174,7 +174,7 @@ class Separated:
             degrees = (int(np.flatnonzero(block).max(initial=0)) for block in blocks)
             return replace(part, degrees=tuple(degrees))
 
-        result = self.projected(shared(needed, self.partitions, profiles(self.train)))
+        result = self.projected(shared(needed, self.partitions, mode_vectors(self.train)))
         flat = [a for a, part in zip(self.axes, result.partitions, strict=True) if part.size == 1]
         return result.integrated(flat) if flat else result
 
@@ -203,7 +203,7 @@ def add(parts: Sequence[Separated]) -> Separated:
         return parts[0]
     top = max(part.log_norm for part in parts)
     sizes = [math.exp(part.log_norm - top) for part in parts]
-    total = _woven([part.single for part in parts], top).rounded()
+    total = _summed_exactly([part.single for part in parts], top).rounded()
     size = math.exp(total.log_norm - top)
     if size <= LOSSLESS * sum(sizes):
         return total.scaled(0.0).trimmed()
@@ -215,7 +215,7 @@ def add(parts: Sequence[Separated]) -> Separated:
     return replace(total.trimmed(), error=error)
 
 
-def _woven(parts: Sequence[Separated], top: float) -> Separated:
+def _summed_exactly(parts: Sequence[Separated], top: float) -> Separated:
     on_axis: dict[int, list[Partition]] = {}
     for part in parts:
         for axis, own in zip(part.axes, part.partitions, strict=True):
@@ -224,7 +224,7 @@ def _woven(parts: Sequence[Separated], top: float) -> Separated:
     site_of = {axis: site for site, axis in enumerate(common)}
     like = parts[0].train.log_weights
     cores: dict[tuple[int, int], Tensor] = {}  # by identity, so that equal factors share a state
-    strands = []
+    products = []
     for part in parts:
         labels = {}
         for axis, own, core in zip(part.axes, part.partitions, part.train.cores, strict=True):
@@ -232,13 +232,13 @@ def _woven(parts: Sequence[Separated], top: float) -> Separated:
             if label not in cores:
                 cores[label] = on_mode(legendre.transfer(own, common[axis], like), core[0])
         weight = math.exp(float(part.train.log_weights) - top)
-        strands.append(Strand(weight, max(labels), labels))
-    woven = weave(strands, len(common), lambda label: (len(cores[label]), cores[label].shape[2]))
-    _check_size(sum(c.left * p.size * c.right for c, p in zip(woven, common.values(), strict=True)))
+        products.append(ProductTerm(weight, max(labels), labels))
+    mpo = mpo_from_products(
+        products, len(common), lambda label: (len(cores[label]), cores[label].shape[2])
+    )
+    _check_size(sum(c.left * p.size * c.right for c, p in zip(mpo, common.values(), strict=True)))
     ones = (legendre.mean(part)[0].to(like) for part in common.values())
-    dense = [
-        core.filled(cores.__getitem__).dense(one) for core, one in zip(woven, ones, strict=True)
-    ]
+    dense = [core.filled(cores.__getitem__).dense(one) for core, one in zip(mpo, ones, strict=True)]
     return Separated(tuple(common), tuple(common.values()), Train.of(dense, top))
 
 

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tnpde.core.functions.cross import Request
-from tnpde.core.functions.fields import Field, separated_source
+from tnpde.core.fields.cross import Request
+from tnpde.core.fields.field import Field, separated_source
 from tnpde.core.functions.grouping import grouped
 from tnpde.core.functions.separated import Separated
 from tnpde.core.kernels.neural_train import NeuralTrain

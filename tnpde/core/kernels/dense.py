@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tnpde.core.functions.fields import Field
+from tnpde.core.fields.field import Field
 from tnpde.core.kernels.model import Model
 from tnpde.core.spaces.features import Derivative
 from tnpde.core.spaces.grids import Grid

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tnpde.core.functions.fields import Field, as_field
+from tnpde.core.fields.field import Field, as_field
 from tnpde.core.functions.function import Function
 from tnpde.core.kernels.contraction import Contraction, contraction
 from tnpde.core.kernels.model import Model

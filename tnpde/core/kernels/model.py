@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tnpde.core.functions.fields import Field, as_field
+from tnpde.core.fields.field import Field, as_field
 from tnpde.core.kernels.neural_train import Architecture
 from tnpde.core.spaces.box import Box, Face
 from tnpde.core.spaces.features import Derivative

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from tnpde.core.functions.fields import Field, as_field
-from tnpde.core.spaces.mesh import Mesh
-from tnpde.solver.extended.gradients import Bindings
+from tnpde.core.fields.field import Field, as_field
+from tnpde.core.spaces.fem.mesh import Mesh
+from tnpde.solver.algorithms.adjoint import Bindings
 from tnpde.solver.problems.pde import PDE
 
 

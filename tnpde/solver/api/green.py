@@ -7,23 +7,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tnpde.core.functions.fields import Field, as_field
+from tnpde.core.fields.field import Field, as_field
 from tnpde.core.functions.function import Function
-from tnpde.core.kernels import semigroup
 from tnpde.core.kernels.low_rank import DecGreenNetTT, paired
 from tnpde.core.limits import AccuracyError
+from tnpde.core.linalg import exponential_sums
 from tnpde.core.spaces.features import Combination, Features
 from tnpde.core.tensors import export
 from tnpde.core.tensors.plans import shared
 from tnpde.core.tensors.train import Train
+from tnpde.solver.algorithms.adjoint import Adjoint, Bindings
+from tnpde.solver.algorithms.differences import Differences
 from tnpde.solver.api.arguments import check_plain
 from tnpde.solver.api.methods import Galerkin, Method, Prepared
-from tnpde.solver.extended.differences import Differences
-from tnpde.solver.extended.gradients import Adjoint, Bindings
-from tnpde.solver.galerkin.adaptive import Report
-from tnpde.solver.galerkin.kernel import kernel
-from tnpde.solver.galerkin.refit import certificate, certified_error
-from tnpde.solver.galerkin.system import System
+from tnpde.solver.discretisation.fitted.refit import error_against, reference_solution
+from tnpde.solver.discretisation.tensor.linear import Report
+from tnpde.solver.discretisation.tensor.point_kernel import kernel
+from tnpde.solver.discretisation.tensor.system import System
 from tnpde.solver.learning.loop import reporting
 from tnpde.solver.problems.pde import PDE
 
@@ -84,7 +84,7 @@ class Green:
         if not bindings.tensors:
             return u
         for field in (source, *self.pde.fields):
-            for symbol in field.stray.intersection(bindings.symbols):
+            for symbol in field.free_symbols.intersection(bindings.symbols):
                 field.check_smooth(symbol)
         if last is not None:
             settings = partial(prepared.method.settings, prepared.device, prepared.seed)
@@ -119,7 +119,7 @@ class Green:
     def _system(self) -> System:
         check_plain(self.pde, "An operator train")
         solver = self.prepared.solver()
-        return solver.hierarchy.levels(solver.meshes).fine
+        return solver.hierarchy.levels(solver.spaces).fine
 
     @property
     def features(self) -> list[Features]:
@@ -141,7 +141,7 @@ class Green:
                 "Only a sum of one-axis operators with a positive spectrum has its inverse as a "
                 "train. This G solves for each source instead."
             )
-        density = semigroup.density_for(tol)
+        density = exponential_sums.density_for(tol)
         times = spectrum.times(
             tol, density if form.symmetric else int(2 * density + spectrum.skewness**0.5) + 1
         )
@@ -151,7 +151,9 @@ class Green:
             "Use format='cp', which keeps the bonds diagonal." if format == "tt" else "Loosen tol."
         )
         export.check_size(zip(bonds, system.free, system.free, strict=True), remedy)
-        train = semigroup.inverse(system.pencils, times, form.symmetric).scaled(form.pde.sign)
+        train = exponential_sums.inverse(system.pencils, times, form.symmetric).scaled(
+            form.pde.sign
+        )
         return export.to_cp(train) if format == "cp" else export.to_tt_matrix(train)
 
     def __repr__(self) -> str:
@@ -177,8 +179,8 @@ class LearnedGreen(Green):
         result = self.model.function(source)
         # A rough certificate is the quicker, and decides all but close cases.
         for tol in (5 * self.tol, self.tol / 2):
-            reference, cause = certificate(solver, source, tol, deadline)
-            result = result.with_estimate(certified_error(result, reference, self.tol))
+            reference, cause = reference_solution(solver, source, tol, deadline)
+            result = result.with_estimate(error_against(result, reference, self.tol))
             if result.error_estimate <= self.tol:
                 return result
             if result.error_estimate - 2 * reference.error_estimate > self.tol:

@@ -9,20 +9,20 @@ from typing import Any, Protocol, runtime_checkable
 
 import torch
 
-from tnpde.core.functions.fields import Field
+from tnpde.core.fields.field import Field
 from tnpde.core.functions.function import Function
 from tnpde.core.limits import Deadline, RoughData
 from tnpde.core.spaces.features import Features
-from tnpde.core.spaces.mesh import Mesh
+from tnpde.core.spaces.fem.mesh import Mesh
+from tnpde.solver.algorithms.newton import Newton
+from tnpde.solver.algorithms.rough import Successive, blurred, with_blurred_data
 from tnpde.solver.api.arguments import check_plain
-from tnpde.solver.extended.newton import Newton
-from tnpde.solver.extended.rough import Successive, blurred, with_blurred_data
-from tnpde.solver.extended.settings import Settings
-from tnpde.solver.galerkin.adaptive import Refinement, Report, Solver, silent
-from tnpde.solver.galerkin.families import Family, Neural, Sized
-from tnpde.solver.galerkin.hierarchy import Spaces
-from tnpde.solver.galerkin.refit import solve_in, unsuitable
-from tnpde.solver.meshed.solver import solve_on_mesh
+from tnpde.solver.discretisation.fem.stationary import solve_on_mesh
+from tnpde.solver.discretisation.fitted.families import Family, Neural, Sized
+from tnpde.solver.discretisation.fitted.refit import solve_in, unsuitable
+from tnpde.solver.discretisation.tensor.hierarchy import Spaces
+from tnpde.solver.discretisation.tensor.linear import Refinement, Report, Solver, silent
+from tnpde.solver.discretisation.tensor.settings import Settings
 from tnpde.solver.problems.pde import PDE
 
 SHORT_LIMIT, LONG_LIMIT = 90.0, 280.0  # seconds
@@ -147,7 +147,7 @@ class Prepared:
         if features is None:
             run = Refinement(self.solver(deadline), source, self.tol, deadline, report)
             try:
-                return run.run(), lambda: (run.solver.hierarchy, run.meshes)
+                return run.run(), lambda: (run.solver.hierarchy, run.spaces)
             except RoughData as failure:
                 if deadline.passed or self.solver().form.worst[0] > self.tol:
                     raise

@@ -7,16 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tnpde.core.functions.fields import Field
+from tnpde.core.fields.field import Field
 from tnpde.core.functions.separated import Separated
 from tnpde.core.kernels.model import Model
 from tnpde.core.spaces.box import Face
 from tnpde.core.spaces.features import Derivative
 from tnpde.core.spaces.grids import Grid
 from tnpde.core.tensors.plans import shared
-from tnpde.solver.learning.team import Team
+from tnpde.solver.learning.distributed import ProcessGroup
 from tnpde.solver.problems.conditions import FaceField
-from tnpde.solver.problems.weak_form import Factor, WeakForm, WeakTerm, weighed
+from tnpde.solver.problems.weak_form import Factor, WeakForm, WeakTerm, normalised_coefficient
 
 
 class Rows(NamedTuple):
@@ -29,9 +29,9 @@ class Rows(NamedTuple):
     derivatives: tuple[Derivative, ...]
     sources: slice
 
-    def part(self, team: Team) -> "Rows":
+    def part(self, processes: ProcessGroup) -> "Rows":
         """This process's."""
-        own = team.part(len(self.points))
+        own = processes.part(len(self.points))
         return Rows(self.points[own], self.coefficients[own], self.targets[own], *self[3:])
 
     def residuals(self, model: Model, codes: Tensor) -> Tensor:
@@ -57,7 +57,7 @@ def strong_terms(form: WeakForm) -> list[WeakTerm]:
                     f"The diffusion jumps along x{outer[0]}, where the residual does not exist. "
                     f"Use the Energy loss or Alternating solves."
                 )
-            scale, slope = weighed(coefficient.derivative(outer[0]))
+            scale, slope = normalised_coefficient(coefficient.derivative(outer[0]))
             terms.append(
                 WeakTerm(-weight * scale, slope, tuple(Factor(f.axis, f.trial) for f in factors))
             )
@@ -125,7 +125,7 @@ class Sampler:
         if self.periodic:
             pairs, _ = self._opposite(count)
             result.append(self.rows(pairs, {(): torch.stack([ones, -ones], 1)}, 0 * ones, penalty))
-        if self.form.floating:
+        if self.form.constant_null_space:
             build = Grid.gauss if self.dim <= 2 else Grid.sobol
             (rule,) = build(self.form.box, 24 if self.dim <= 2 else 1024, [range(self.dim)]).rules
             result.append(

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tnpde.core.functions.fields import Field
+from tnpde.core.fields.field import Field
 from tnpde.core.functions.separated import ZERO
 from tnpde.core.kernels.low_rank import DecGreenNetTT
 from tnpde.core.kernels.neural_train import NeuralTrain
@@ -17,14 +17,19 @@ from tnpde.core.limits import Deadline, check_tol
 from tnpde.core.spaces.grids import Grid, gauss_rule
 from tnpde.core.spaces.networks import Perceptron
 from tnpde.core.spaces.partition import CONSTANT, Partition, integrating, union
+from tnpde.core.tensors.mpo import bilinear
 from tnpde.core.tensors.norms import log_norm
-from tnpde.core.tensors.operators import bilinear
 from tnpde.core.tensors.rounding import rounded, rounded_sum
 from tnpde.core.tensors.train import Train, on_mode
-from tnpde.solver.galerkin.adaptive import Solver
-from tnpde.solver.galerkin.families import Neural
-from tnpde.solver.galerkin.refit import Refit, certificate, certified_error, unsuitable
-from tnpde.solver.galerkin.system import System
+from tnpde.solver.discretisation.fitted.families import Neural
+from tnpde.solver.discretisation.fitted.refit import (
+    Refit,
+    error_against,
+    reference_solution,
+    unsuitable,
+)
+from tnpde.solver.discretisation.tensor.linear import Solver
+from tnpde.solver.discretisation.tensor.system import System
 from tnpde.solver.problems.pde import PDE
 
 
@@ -78,7 +83,7 @@ class HeadSteps:
         self.model, self.sources, self.options, self.deadline = model, sources, options, deadline
         self.tol, self.groups = options.aim(model), model.trunk.groups
         self.references, causes = zip(
-            *(certificate(solver, f, self.tol, deadline) for f in sources), strict=True
+            *(reference_solution(solver, f, self.tol, deadline) for f in sources), strict=True
         )
         self.cause = max(causes)  # what kept a certificate from its tolerance
         if all(reference.separated.is_zero for reference in self.references):
@@ -121,7 +126,7 @@ class HeadSteps:
         model.source_tol = min(self.aim / 10, 10 * max(1e-9, *(s.error for s in refit.sources)))
         pairs = zip(self.sources, self.references, strict=True)
         before = self.error
-        self.error = max(certified_error(model.function(f), u, self.tol) for f, u in pairs)
+        self.error = max(error_against(model.function(f), u, self.tol) for f, u in pairs)
         frozen = fixed and not self.options.hidden
         self.finished = (
             self.error <= self.tol / 2

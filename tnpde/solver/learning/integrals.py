@@ -14,9 +14,9 @@ from tnpde.core.kernels.low_rank import DecGreenNetTT
 from tnpde.core.spaces.features import Features
 from tnpde.core.spaces.grids import Grid, gauss_rule
 from tnpde.core.spaces.partition import CONSTANT, Partition, integrating, union
-from tnpde.core.tensors.operators import bilinear
+from tnpde.core.tensors.mpo import bilinear
 from tnpde.core.tensors.train import Train, inner
-from tnpde.solver.galerkin.assembly import Label, assemble, pattern, site_matrix
+from tnpde.solver.discretisation.tensor.assembly import Label, assemble, pattern, site_matrix
 from tnpde.solver.problems.weak_form import WeakTerm
 
 

@@ -13,7 +13,7 @@ from typing import Any, Protocol, cast, runtime_checkable
 
 from tqdm.auto import tqdm
 
-from tnpde.solver.learning.team import Team
+from tnpde.solver.learning.distributed import ProcessGroup
 
 
 class Stepper(Protocol):
@@ -103,7 +103,7 @@ class Progress:
 
 
 @runtime_checkable
-class Keeper(Protocol):
+class CheckpointStore(Protocol):
     """A place for training's progress."""
 
     @property
@@ -162,11 +162,11 @@ def run(
     patience: int | None = None,
     callbacks: Sequence[Callback] = (),
     progress: bool | None = None,
-    keeper: Keeper | None = None,
+    checkpoint: CheckpointStore | None = None,
 ) -> History:
     """Step until done. However it ends, the model is left at its best validation."""
     steps, patience = stepper.steps if steps is None else steps, patience or stepper.patience
-    if keeper is not None and (kept := keeper.read()) is not None:
+    if checkpoint is not None and (kept := checkpoint.read()) is not None:
         history, best, waited = _resumed(cast(Resumable, stepper), kept)
         steps = len(history) if history.stopped != "steps" else steps
     else:
@@ -174,8 +174,8 @@ def run(
     start = time.perf_counter() - (history.seconds[-1] if history.seconds else 0.0)
 
     def keep() -> None:
-        if keeper is not None and Team().rank == 0:
-            keeper.write(Progress(history, cast(Resumable, stepper).state(), best, waited))
+        if checkpoint is not None and ProcessGroup().rank == 0:
+            checkpoint.write(Progress(history, cast(Resumable, stepper).state(), best, waited))
 
     def validate() -> None:
         nonlocal best, waited
@@ -202,7 +202,7 @@ def run(
                 if stopped := [reason for reason, holds in reasons.items() if holds]:
                     history.stopped = stopped[0]
                     break
-                if keeper is not None and keeper.due:
+                if checkpoint is not None and checkpoint.due:
                     keep()
             keep()
     except KeyboardInterrupt:

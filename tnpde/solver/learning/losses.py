@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tnpde.core.functions.cross import Request
-from tnpde.core.functions.fields import Field, as_field, separated_source
+from tnpde.core.fields.cross import Request
+from tnpde.core.fields.field import Field, as_field, separated_source
 from tnpde.core.kernels.low_rank import DecGreenNetTT
 from tnpde.core.kernels.model import Model
 from tnpde.solver.learning.collocation import (
@@ -22,13 +22,13 @@ from tnpde.solver.learning.collocation import (
     strong_terms,
     term_values,
 )
+from tnpde.solver.learning.distributed import ProcessGroup
 from tnpde.solver.learning.integrals import Integrals
-from tnpde.solver.learning.team import Team
 from tnpde.solver.problems.weak_form import WeakForm
 
 
 @dataclass(frozen=True)
-class Loss:
+class LossSettings:
     """The settings that all losses have.
 
     Parameters
@@ -55,11 +55,11 @@ class Loss:
             raise ValueError(f"Weights must not be negative, but {self} has one that is.")
 
 
-class Residual(Loss):
+class Residual(LossSettings):
     """The mean over the sources of ``(L u - g)²``: the paper's equation 5."""
 
 
-class Energy(Loss):
+class Energy(LossSettings):
     """The mean over the sources of the Dirichlet energy, for a symmetric operator."""
 
 
@@ -79,7 +79,7 @@ class Objective:
         form: WeakForm,
         sources: Sequence[Field],
         data: Any,
-        loss: Loss,
+        loss: LossSettings,
         seed: int,
     ) -> None:
         self.model, self.form, self.sources, self.loss = model, form, sources, loss
@@ -89,10 +89,10 @@ class Objective:
             )
         self.sampler = Sampler(form, sources, model, np.random.default_rng(seed))
         measured = [_measured(pair, k, model) for k, pair in enumerate(data or ())]
-        self.team, fields = Team(), [*sources, *(field for field, _, _ in measured)]
-        self.team.agree(model.parameters())
+        self.processes, fields = ProcessGroup(), [*sources, *(field for field, _, _ in measured)]
+        self.processes.agree(model.parameters())
         # A process with no source of its own still needs the shape of a code.
-        self.count, mine = len(fields), fields[self.team.part(len(fields))]
+        self.count, mine = len(fields), fields[self.processes.part(len(fields))]
         self._prepared, self._mine = list(map(model.prepare, mine or fields[:1])), len(mine)
         self._data: tuple[list[Rows], list[Rows]] = ([], [])
         for k, (_, points, values) in enumerate(measured, len(sources)):
@@ -114,7 +114,7 @@ class Objective:
         self._integrals: Integrals | None = None
         train = isinstance(model, DecGreenNetTT) and max(map(len, model.trunk.groups)) <= 2
         if sources and train and not model.dense_trunk and loss.points is None:
-            mine = list(sources[self.team.part(len(sources))] or sources[:1])
+            mine = list(sources[self.processes.part(len(sources))] or sources[:1])
             separated = [separated_source(f, Request(1e-10)).scaled(form.pde.sign) for f in mine]
             self._integrals = Integrals(model, self._terms, separated)  # type: ignore[arg-type]
 
@@ -135,7 +135,7 @@ class Objective:
                 else self._sampled_energy(count)
             )
             faces = self._face_energy(count // 2)
-            return Batch(rows, lambda codes: volume(codes) + faces(codes) / self.team.size)
+            return Batch(rows, lambda codes: volume(codes) + faces(codes) / self.processes.size)
         rows += sampler.fluxes(count // 2, self.loss.penalty)
         if self._integrals and not rows_only:
             return Batch(rows, self._shared(self._integrals.residual))
@@ -161,7 +161,7 @@ class Objective:
 
     def _shared(self, mean: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
         """A mean over this process's sources, as its part of the mean over all."""
-        own, count = self.team.part(len(self.sources)), len(self.sources)
+        own, count = self.processes.part(len(self.sources)), len(self.sources)
         share = (own.stop - own.start) / count
         return lambda codes: share * mean(codes[own] if share else codes[:1])
 
@@ -169,21 +169,21 @@ class Objective:
         return self.model.encode(self._prepared)[: self._mine]
 
     def codes(self) -> Tensor:
-        return self.team.joined(self.own_codes(), self.count)
+        return self.processes.joined(self.own_codes(), self.count)
 
     def value(self, batch: Batch) -> float:
         with torch.no_grad():
-            return float(self.team.total(self(batch)))
+            return float(self.processes.total(self(batch)))
 
     def __call__(self, batch: Batch) -> Tensor:
         """This process's part of the loss."""
-        codes, own = self.codes(), (rows.part(self.team) for rows in batch.rows)
+        codes, own = self.codes(), (rows.part(self.processes) for rows in batch.rows)
         parts = [rows.residuals(self.model, codes).square().sum() for rows in own]
         parts += [batch.rest(codes[: len(self.sources)])] if batch.rest else []
         return torch.stack(parts).sum()
 
     def _sampled_energy(self, count: int) -> Callable[[Tensor], Tensor]:
-        points, like = self.sampler.inside(count)[self.team.part(count)], self.model.like
+        points, like = self.sampler.inside(count)[self.processes.part(count)], self.model.like
         weights = torch.stack(term_values(self._terms, points)).to(like)[:, :, None]
         loads, unit = self.sampler.source_values(points).to(like), points.to(like)
         derivatives = [(), *((axis,) for axis in range(self.form.box.dim))]

@@ -7,10 +7,10 @@ from copy import copy
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tnpde.core.functions.fields import Field, as_field
+from tnpde.core.fields.field import Field, as_field
 from tnpde.core.spaces.basis import Constraints
 from tnpde.core.spaces.box import Box, Face
-from tnpde.core.spaces.mesh import Mesh
+from tnpde.core.spaces.fem.mesh import Mesh
 
 
 @dataclass(frozen=True)

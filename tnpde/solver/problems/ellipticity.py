@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from tnpde.core.functions.fields import Stored
-from tnpde.core.functions.search import scatter, summits
+from tnpde.core.fields.field import Stored
 from tnpde.core.spaces.box import Box
+from tnpde.core.spaces.fem.mesh import Mesh
 from tnpde.core.spaces.laws import quantiles
-from tnpde.core.spaces.mesh import Mesh
+from tnpde.core.spaces.search import local_maxima, scatter
 from tnpde.solver.problems.terms import Part
 
 _FAR = 1e4  # how far to follow an unbounded law, in lengths of its cut interval
@@ -82,7 +82,7 @@ class _Matrix:
         points = np.r_[likely, likely[:1]]
         if self.axes and 9 * len(self.axes) * self.size**2 < 1e6:
             starts = 8 if random else 1  # each sign of the parameters has its own worst place
-            tops = summits(lambda x: -self.lowest(x, not any(laws)), likely, starts, rounds=4)
+            tops = local_maxima(lambda x: -self.lowest(x, not any(laws)), likely, starts, rounds=4)
             points = np.r_[likely, tops]
         extreme = np.r_[self.lowest(likely), self.lowest(points[count:], not any(laws))]
         bad = extreme <= 0

@@ -8,7 +8,7 @@ import sympy as sp
 import torch
 from torch import Tensor
 
-from tnpde.core.functions.fields import as_field
+from tnpde.core.fields.field import as_field
 from tnpde.core.spaces.box import Box
 from tnpde.solver.problems.pde import PDE
 

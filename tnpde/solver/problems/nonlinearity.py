@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
-from tnpde.core.functions import expressions
-from tnpde.core.functions.fields import Expression, Values
+from tnpde.core.fields import expressions
+from tnpde.core.fields.field import Expression, Values
 from tnpde.core.spaces.box import Box
 
 U = sp.Dummy("u", real=True)

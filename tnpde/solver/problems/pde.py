@@ -11,10 +11,10 @@ import numpy as np
 import sympy as sp
 from torch import Tensor
 
-from tnpde.core.functions.fields import BlackBox, Field, Values, as_field
+from tnpde.core.fields.field import BlackBox, Field, Values, as_field
 from tnpde.core.functions.separated import Separated
 from tnpde.core.spaces.box import Box
-from tnpde.core.spaces.mesh import Mesh
+from tnpde.core.spaces.fem.mesh import Mesh
 from tnpde.core.spaces.parameters import Parameters
 from tnpde.solver.problems.conditions import Boundary, Dirichlet
 from tnpde.solver.problems.ellipticity import check_diffusion
@@ -116,10 +116,10 @@ class PDE:
         self.sign, self.oriented, self.checked = 1.0, oriented, False
         names = set(map(str, box.x))
         for field in self.fields:
-            if names & set(map(str, field.stray)):  # no verb's values are meant by that
+            if names & set(map(str, field.free_symbols)):  # no verb's values are meant by that
                 field.check_symbols()
         diffusion = [part.field for part in self.parts if part.test is not None]
-        if not any(field.stray for field in diffusion):
+        if not any(field.free_symbols for field in diffusion):
             # A callable may read a column of time, which only a verb can give it.
             timed = (IndexError, RuntimeError) * any(isinstance(f, BlackBox) for f in diffusion)
             with suppress(*timed):
@@ -231,7 +231,9 @@ def _check_equal(a: Field, b: Field) -> None:
     if a.key == b.key:
         return
     rng = np.random.default_rng(0)
-    values = {symbol: rng.uniform(0.5, 1) for symbol in sorted(a.stray | b.stray, key=str)}
+    values = {
+        symbol: rng.uniform(0.5, 1) for symbol in sorted(a.free_symbols | b.free_symbols, key=str)
+    }
     a, b, points = a.bound(a.box, values), b.bound(a.box, values), a.box.draw(64, rng)
     first, second = (field.sample(points[:, list(field.axes)]) for field in (a, b))
     worst = abs(first - second).argmax()

@@ -7,7 +7,13 @@ import numpy as np
 import torch
 
 from tnpde.core.functions.separated import Separated, add
-from tnpde.solver.problems.weak_form import Factor, WeakForm, WeakTerm, additive_part, weighed
+from tnpde.solver.problems.weak_form import (
+    Factor,
+    WeakForm,
+    WeakTerm,
+    additive_part,
+    normalised_coefficient,
+)
 
 
 @dataclass(eq=False)
@@ -51,7 +57,7 @@ def split(form: WeakForm) -> list[AxisForm]:
     users: dict[int, list[int]] = {}  # the axes along which each coefficient is the diffusion
 
     def note(axis: int, weight: float, function: Separated | None, factor: Factor) -> None:
-        scale, unit = (1.0, None) if function is None else weighed(function)
+        scale, unit = (1.0, None) if function is None else normalised_coefficient(function)
         axes[axis].terms.append(WeakTerm(weight * scale, unit, (factor,)).moved(0))
 
     for term in form.terms:
@@ -79,7 +85,7 @@ def split(form: WeakForm) -> list[AxisForm]:
                 marginals[key][axis].scaled(share / means[key]) for key, share in shares.items()
             ]
             rest = Separated.constant(max(0.0, 1 - sum(shares.values())))
-            scale, unit = weighed(add([*parts, replace(rest, axes=(axis,))]))
+            scale, unit = normalised_coefficient(add([*parts, replace(rest, axes=(axis,))]))
             if unit is not None:
                 own_form.weight = WeakTerm(scale, unit, (Factor(axis),)).moved(0)
 

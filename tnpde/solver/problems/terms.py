@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tnpde.core.functions.fields import Field, Slope, as_field
+from tnpde.core.fields.field import Field, Slope, as_field
 from tnpde.core.spaces.box import Box
 
 

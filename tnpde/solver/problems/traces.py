@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from tnpde.core.functions.cross import Request
+from tnpde.core.fields.cross import Request
 from tnpde.core.functions.separated import Separated
 from tnpde.core.limits import AccuracyError
 from tnpde.core.spaces.box import Face

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tnpde.core.functions.cross import Request
+from tnpde.core.fields.cross import Request
 from tnpde.core.functions.separated import Separated, add
 from tnpde.core.spaces.box import Face
 from tnpde.solver.problems.ellipticity import check_diffusion
@@ -74,7 +74,7 @@ class WeakForm:
 
     def __init__(self, pde: PDE, request: Request, elliptic: bool = True) -> None:
         self.pde, self.box, self.boundary = pde, pde.box, pde.boundary
-        self.worst, self.dear = (0.0, ""), bool(self.box.random) or self.box.timed
+        self.worst, self.high_rank = (0.0, ""), bool(self.box.random) or self.box.timed
         self._split: dict[Hashable, tuple[float, Separated | None]] = {}
         self.terms = [term for term in self._terms(request) if term.weight]
         self.values = separated_traces(self.boundary.values, request)
@@ -95,7 +95,7 @@ class WeakForm:
         detail = {axis: np.concatenate(own) for axis, own in nodes.items()}
         self.contrast = check_diffusion(pde.parts, self.box, nodes=detail) if elliptic else 1.0
         self.separable = all(len(term.axes) == 1 for term in self.terms)
-        self.floating = (
+        self.constant_null_space = (
             pde.steady
             and not self.boundary.fixed
             and all(any(factor.trial for factor in term.factors) for term in self.terms)
@@ -123,7 +123,7 @@ class WeakForm:
         ]
         for field, scale, trial, test in parts:
             if field.key not in self._split:
-                self._split[field.key] = self._weighed(field.separated(request), field.name)
+                self._split[field.key] = self._normalised(field.separated(request), field.name)
             weight, coefficient = self._split[field.key]
             axes = [axis for axis in (trial, test) if axis is not None]
             weight *= scale / math.prod(lengths[axes])
@@ -134,14 +134,16 @@ class WeakForm:
                 yield from self._reaction(weight, coefficient)
         for function, faces, name in separated_traces(self.boundary.transfers, request):
             for face in faces:
-                weight, coefficient = self._weighed(_restricted(function, face), name)
+                weight, coefficient = self._normalised(_restricted(function, face), name)
                 factor = Factor(face.axis, side=face.side)
                 yield WeakTerm(weight / lengths[face.axis], coefficient, (factor,))
 
-    def _weighed(self, function: Separated, name: str) -> tuple[float, Separated | None]:
+    def _normalised(self, function: Separated, name: str) -> tuple[float, Separated | None]:
         if not function.is_zero:
             self.worst = max(self.worst, (function.error, name))
-        return weighed(function.single.trimmed() if len(function.axes) > 1 else function)
+        return normalised_coefficient(
+            function.single.trimmed() if len(function.axes) > 1 else function
+        )
 
     def _reaction(self, weight: float, coefficient: Separated | None) -> Iterator[WeakTerm]:
         """A reaction, as one term for each axis if it is a sum of such."""
@@ -156,7 +158,7 @@ class WeakForm:
             if rest.log_norm < coefficient.log_norm + math.log(1e-13 + coefficient.error):
                 parts = sums
         for part in parts:
-            scale, unit = weighed(part)
+            scale, unit = normalised_coefficient(part)
             yield WeakTerm(weight * scale, unit, (Factor(part.axes[0]),))
 
 
@@ -164,7 +166,7 @@ def _restricted(function: Separated, face: Face) -> Separated:
     return function if function.is_constant else function.fixed(*face)
 
 
-def weighed(function: Separated) -> tuple[float, Separated | None]:
+def normalised_coefficient(function: Separated) -> tuple[float, Separated | None]:
     """A function of one term as a number, times a train of weight one or the constant."""
     if function.is_constant or function.is_zero:
         return function.mean(), None

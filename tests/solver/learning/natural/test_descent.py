@@ -5,8 +5,8 @@ import sympy as sp
 import torch
 
 import tnpde as tn
-from tests.support import slides
-from tests.support.uncertain import sampled_error
+from benchmarks.catalogue import slides
+from benchmarks.catalogue.uncertain import sampled_error
 from tnpde import natural
 
 QUASI = {"projection": "quasi", "step": "constant"}

@@ -20,13 +20,18 @@ from tnpde.core.functions.separated import add
 from tnpde.core.limits import Deadline
 from tnpde.core.tensors.rounding import left_singular, rank_within
 from tnpde.core.tensors.trees import Tree
+from tnpde.solver.discretisation.fem.expansions import (
+    AffineProblem,
+    coefficients_at,
+    combined,
+    draw,
+)
+from tnpde.solver.discretisation.fem.fresh_solves import FreshSolves, validation_points
 from tnpde.solver.learning.natural.descent import Descent, Scheme
 from tnpde.solver.learning.natural.framework import Loss, Model, Quadratic
 from tnpde.solver.learning.natural.growth import Growth
-from tnpde.solver.learning.natural.networks import TensorNetwork
 from tnpde.solver.learning.natural.objectives import Form
-from tnpde.solver.meshed.checks import Checks, telling
-from tnpde.solver.meshed.expansions import Affine, coefficients_at, combined, draw
+from tnpde.solver.learning.natural.tensor_networks import TensorNetwork
 
 
 class SampledEnergy(Loss):
@@ -34,7 +39,7 @@ class SampledEnergy(Loss):
 
     smoothness = 2.0
 
-    def __init__(self, affine: Affine, basis: np.ndarray) -> None:
+    def __init__(self, affine: AffineProblem, basis: np.ndarray) -> None:
         self.affine, self.basis, self.columns = affine, basis, np.c_[basis, affine.lifts]
         self._applied = affine.applied(self.columns)
         self._projected = basis.T @ self._applied
@@ -64,7 +69,7 @@ class SampledEnergy(Loss):
         return self.affine.inverse(residuals - self.affine.loads @ sources)
 
 
-def _energy(affine: Affine, columns: np.ndarray) -> float:
+def _energy(affine: AffineProblem, columns: np.ndarray) -> float:
     if (total := float((columns * (affine.mean @ columns)).sum())) < 0:
         raise ValueError(
             "NaturalGradient minimises the energy, but this operator is indefinite and its energy "
@@ -73,7 +78,7 @@ def _energy(affine: Affine, columns: np.ndarray) -> float:
     return total
 
 
-def _orthonormal(affine: Affine, columns: np.ndarray, floor: float) -> np.ndarray:
+def _orthonormal(affine: AffineProblem, columns: np.ndarray, floor: float) -> np.ndarray:
     """The leading combinations of the columns, down to the energy norm ``floor``."""
     values, vectors = np.linalg.eigh(columns.T @ (affine.mean @ columns))
     keep = values > max(floor**2, 1e-12 * values[-1], 0.0)
@@ -86,7 +91,7 @@ class EnergyFit(Growth):
 
     def __init__(
         self,
-        affine: Affine,
+        affine: AffineProblem,
         model: TensorNetwork,
         scheme: Scheme,
         floor: float,
@@ -103,7 +108,9 @@ class EnergyFit(Growth):
             _orthonormal(affine, start.gradient(empty, model.like.new_tensor(y)), 0.0)[:, :1],
         )
         self._losses: dict[int, SampledEnergy] = {}
-        self._checks = Checks(affine.discrete, *telling(affine.discrete, 24, self._rng))
+        self._checks = FreshSolves(
+            affine.discrete, *validation_points(affine.discrete, 24, self._rng)
+        )
         root = 1e-9 * model.tree.cores[-1][..., : self.loss.basis.shape[1]]
         super().__init__(
             Descent(self._with_root(model, root), self.loss, scheme, seed), max_rank, deadline
@@ -158,7 +165,9 @@ class EnergyFit(Growth):
         )
         weights = add([own, replace(combined(eye[size:], affine.data), error=0.0)])
         result = affine.discrete.space.function(box, loss.columns, weights)
-        suspects = telling(affine.discrete, 32, self._rng, partial(self._gradient_sizes, loss))
+        suspects = validation_points(
+            affine.discrete, 32, self._rng, partial(self._gradient_sizes, loss)
+        )
         return result.with_estimate(
-            self.floor + Checks(affine.discrete, *suspects).error_of(result)
+            self.floor + FreshSolves(affine.discrete, *suspects).error_of(result)
         )

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tnpde.core.functions.fields import Field
+from tnpde.core.fields.field import Field
 from tnpde.core.limits import MAX_SAMPLES, AccuracyError, Deadline
 from tnpde.core.spaces.polynomials import polynomials
 from tnpde.core.tensors.trees import Tree
@@ -15,9 +15,9 @@ from tnpde.solver.learning.natural import samples
 from tnpde.solver.learning.natural.descent import Descent, Scheme
 from tnpde.solver.learning.natural.framework import Loss, Model, Quadratic, Tangent
 from tnpde.solver.learning.natural.growth import Growth
-from tnpde.solver.learning.natural.networks import TensorNetwork
 from tnpde.solver.learning.natural.objectives import Misfit
 from tnpde.solver.learning.natural.samples import Sample
+from tnpde.solver.learning.natural.tensor_networks import TensorNetwork
 
 _OVERSAMPLING = 6  # stored points for each dimension of the tangent space
 

@@ -8,10 +8,10 @@ import numpy as np
 
 from tnpde.core.limits import Deadline
 from tnpde.core.tensors.rounding import left_singular
-from tnpde.solver.galerkin.adaptive import Report
+from tnpde.solver.discretisation.tensor.linear import Report
 from tnpde.solver.learning.loop import History
 from tnpde.solver.learning.natural.descent import Descent
-from tnpde.solver.learning.natural.networks import TensorNetwork
+from tnpde.solver.learning.natural.tensor_networks import TensorNetwork
 
 MAX_DIMENSION = 50_000  # of a tangent space
 _PATIENCE = 7  # rounds without progress

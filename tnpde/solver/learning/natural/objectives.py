@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tnpde.core.functions.fields import Field, as_field
+from tnpde.core.fields.field import Field, as_field
 from tnpde.core.spaces.box import Box
 from tnpde.solver.learning.natural.framework import Loss, Model, Quadratic
 from tnpde.solver.problems.pde import PDE

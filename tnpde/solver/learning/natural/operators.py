@@ -14,12 +14,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tnpde.solver.learning.descent import Linearisation
 from tnpde.solver.learning.losses import Batch, Energy, Objective
 from tnpde.solver.learning.natural.descent import Descent, Scheme
 from tnpde.solver.learning.natural.explicit import Nonlinear, Pooled
 from tnpde.solver.learning.natural.framework import Loss, Model, Quadratic, Tangent
 from tnpde.solver.learning.natural.objectives import Misfit
+from tnpde.solver.learning.optimisers import Linearisation
 
 
 class _Rows(Nonlinear):

@@ -1,0 +1,1 @@
+"""Problems with independent references, for the tests and the benchmarks alike."""

@@ -1,0 +1,1 @@
+"""The fields that users write, and their separated forms."""

@@ -1,0 +1,198 @@
+"""Cross approximation of a function that can only be sampled.
+
+The fibres are functions, not columns of a fixed grid: each is resolved adaptively, so the same
+sweep finds the ranks, the degrees and the jumps.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tnpde.core.fields.validation import validate
+from tnpde.core.functions.separated import Separated
+from tnpde.core.limits import AccuracyError, Deadline
+from tnpde.core.spaces import legendre
+from tnpde.core.spaces.laws import quantiles, shares
+from tnpde.core.spaces.partition import Partition
+from tnpde.core.spaces.resolve import EXACT, probes_around, resolve
+from tnpde.core.spaces.search import Objective, bulk, local_maxima, scatter
+from tnpde.core.tensors.rounding import left_singular, rank_within
+from tnpde.core.tensors.train import Train
+
+_MAX_RANK = 200
+_MAX_SAMPLES = 2 * 10**7  # at one site: the product of its two ranks and its size
+_MAX_SIZE = 1000  # functions on an axis, past which a poor approximation is given up
+_BATCH = 2**21  # coordinates handed to the function at a time
+
+
+class _OutOfTime(Exception):
+    """The deadline passed within a sweep."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """How well to approximate a field: to relative ``tol``, or to within ``floor`` of zero."""
+
+    tol: float = 1e-12
+    floor: float = 0.0
+    deadline: Deadline = field(default_factory=Deadline)
+    seed: int = 0
+
+
+def cross(
+    function: Objective,
+    axes: tuple[int, ...],
+    starts: Sequence[Partition],
+    request: Request,
+    hints: np.ndarray | None = None,
+) -> Separated:
+    """Approximate a function of points ``(N, len(axes))`` in the unit box, on refinements
+    of the ``starts`` and in the norm that their laws weigh.
+
+    ``hints`` are all the points at which it may hide a narrow feature. Without them, it is
+    searched with many more samples. The result carries its measured error, which exceeds the
+    request if the ranks explode, the function is noisy or the time runs out.
+    """
+    dim, rng = len(axes), np.random.default_rng(request.seed)
+    laws = [start.law for start in starts]
+    count = int(np.clip(2e5 // dim, 1000, 30_000)) if hints is None else 1000
+    if dim == 1:
+        probes = np.r_[rng.random(count), probes_around(np.array([0.0, 1.0]))]
+        return Separated.of(
+            axes[0], resolve(lambda t: function(t[:, None])[:, None], EXACT, starts[0], probes)
+        )
+    peaks = np.empty((0, dim)) if hints is None else hints
+    samples = np.r_[quantiles(laws, scatter(rng, count, dim)), peaks]
+    likely = partial(bulk, laws)
+    tops = local_maxima(
+        lambda x: abs(function(likely(x))), shares(laws, samples), 1 + (dim < 100), inset=1e-9
+    )
+    peaks = np.r_[peaks, likely(tops)]
+    if abs(function(peaks)).max() <= request.floor:
+        return Separated.constant(0.0)
+
+    def timed(points: np.ndarray, way: int) -> np.ndarray:
+        if request.deadline.passed:
+            raise _OutOfTime
+        return function(points[:, ::way])
+
+    pivots = [np.empty((0, dim - k - 1)) for k in range(dim)]
+    extra, inner_tol = np.r_[peaks, samples[-4 - len(peaks) :]], request.tol / 10
+    best, stalls, rank = None, 0, 0
+    for sweep in range(60):
+        way = -1 if sweep % 2 else 1  # each sweep runs forward, through the mirrored function
+        try:
+            swept = _sweep(
+                partial(timed, way=way),
+                starts[::way],
+                pivots,
+                extra[:, ::way],
+                inner_tol / dim**0.5,
+            )
+        except _OutOfTime:
+            break
+        partitions, cores, log_scale, pivots = swept
+        crowded = max(part.size for part in partitions) > _MAX_SIZE
+        cores = cores if way == 1 else [core.transpose(0, 2) for core in cores[::-1]]
+        guess = Separated(axes, tuple(partitions[::way]), Train.of(cores, log_scale))
+        guess = guess.rounded(inner_tol)
+        error, worst = validate(function, guess, laws, peaks, count, rng)
+        stalls = 0 if best is None or error < 0.7 * best.error else stalls + 1
+        if best is None or error < best.error:
+            best = replace(guess, error=error)
+        grown, rank = max(guess.train.ranks) > rank, max(guess.train.ranks)
+        small = error * math.exp(min(guess.log_norm, 700)) <= request.floor and request.floor > 0
+        if error <= request.tol or small or stalls >= 4 or request.deadline.passed:
+            break
+        if crowded and error > max(100 * request.tol, 1e-4):
+            break  # each fibre has its own kink, and more fibres would bring more
+        if not grown:
+            inner_tol = max(inner_tol / 10, EXACT)
+        kick = 4 + rank // 2
+        ranks = np.array(guess.train.ranks) + kick
+        ranks[[0, -1]] = 1
+        sizes = np.maximum(guess.train.modes, 64)
+        if rank > _MAX_RANK or (ranks[:-1] * sizes * ranks[1:]).max() > _MAX_SAMPLES:
+            break
+        extra = np.r_[peaks, worst[:kick], worst[kick : 20 * kick : 40]]
+    if best is None:
+        raise AccuracyError(f"A field could not be approximated: {request.deadline.complaint}.")
+    return best.trimmed() if best.error < 1e-3 else best
+
+
+def _sweep(
+    function: Objective,
+    starts: Sequence[Partition],
+    rights: list[np.ndarray],
+    extra: np.ndarray,
+    tol: float,
+) -> tuple[list[Partition], list[Tensor], float, list[np.ndarray]]:
+    """Interpolate from left to right, through the old pivots and the ``extra`` points.
+
+    Returns the partitions, the cores, their log scale, and the pivots for the mirrored sweep.
+    """
+    left = np.empty((1, 0))
+    partitions, lefts = [], []
+    cores: list[Tensor] = []
+    for site, right in enumerate(rights):
+        last = site == len(rights) - 1
+        right = np.empty((1, 0)) if last else np.r_[right, extra[:, site + 1 :]]
+        fibres = resolve(
+            lambda t, a=left, b=right: _fibres(function, a, t, b),  # type: ignore[misc]
+            max(tol, EXACT),
+            starts[site],
+            probes=extra[:8, site],
+        )
+        part = fibres.partition
+        block = fibres.coefficients.unflatten(1, (len(left), len(right))).transpose(0, 1)
+        partitions.append(part)
+        lefts.append(left[:, ::-1])
+        if last:
+            return partitions, [*cores, block], fibres.log_scale, lefts[::-1]
+        vectors, values = left_singular(block.flatten(0, 1))
+        level = max(tol, EXACT, min(fibres.error, 0.5)) * values.norm()
+        basis = vectors[:, : rank_within(values**2, level**2)].unflatten(0, block.shape[:2])
+        nodes, weights = part.rule
+        at_nodes = legendre.at_nodes(part, part) @ basis
+        rows = maxvol((at_nodes * torch.from_numpy(weights**0.5)[:, None]).flatten(0, 1))
+        core = torch.linalg.solve(at_nodes.flatten(0, 1)[rows], basis.flatten(0, 1), left=False)
+        cores.append(core.unflatten(0, basis.shape[:2]))
+        left = np.c_[left[rows // len(nodes)], nodes[rows % len(nodes)]]
+    raise AssertionError("a train has a last site")
+
+
+def _fibres(function: Objective, left: np.ndarray, t: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """The function at every ``(left, t, right)``, as ``(len(t), len(left) · len(right))``."""
+    site, dim = left.shape[1], left.shape[1] + 1 + right.shape[1]
+    step, parts = max(1, _BATCH // (len(left) * len(right) * dim)), []
+    for start in range(0, len(t), step):
+        some = t[start : start + step]
+        points = np.empty((dim, len(some), len(left), len(right)))
+        points[:site] = left.T[:, None, :, None]
+        points[site] = some[:, None, None]
+        points[site + 1 :] = right.T[:, None, None, :]
+        parts.append(function(points.reshape(dim, -1).T).reshape(len(some), -1))
+    return np.concatenate(parts)
+
+
+def maxvol(matrix: Tensor) -> np.ndarray:
+    """Rows of nearly the largest volume: the pivots of an LU factorisation, improved by swaps."""
+    rows = np.arange(len(matrix))
+    for k, swap in enumerate(torch.linalg.lu_factor(matrix)[1].tolist()):
+        rows[[k, swap - 1]] = rows[[swap - 1, k]]
+    rows = rows[: matrix.shape[1]]
+    weights = torch.linalg.solve(matrix[rows], matrix, left=False).contiguous()
+    for _ in range(len(rows)):
+        row, column = divmod(int(weights.abs().argmax()), len(rows))
+        if abs(weights[row, column]) < 1.2:
+            break
+        change = weights[row].clone()
+        change[column] -= 1
+        weights -= torch.outer(weights[:, column] / weights[row, column], change)
+        rows[column] = row
+    return rows

@@ -1,0 +1,1 @@
+"""Solvers for trains: AMEn, DMRG, Krylov methods, Kronecker sums and exponential sums."""

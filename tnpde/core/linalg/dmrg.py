@@ -1,0 +1,183 @@
+"""The lowest eigenvector of an operator train, by the alternating solver.
+
+Each core solves a small eigenproblem in place of a linear system. The vectors that are known
+already are lifted out of the way by a penalty.
+"""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tnpde.core.limits import Deadline
+from tnpde.core.linalg.amen import AMEn, Environments, ResidualTerm
+from tnpde.core.linalg.kronecker import KroneckerInverse, Pencil
+from tnpde.core.linalg.local import LocalSystem, close
+from tnpde.core.tensors.mpo import MPO, projected
+from tnpde.core.tensors.rounding import left_singular, rank_within
+from tnpde.core.tensors.train import on_mode
+
+_SUBSPACE = 16
+_DIRECT = 2000  # entries of a core whose matrix may be factorised
+
+Pair = tuple[float, Tensor, float]  # an eigenvalue, its vector, and the correction that is left
+
+
+class DMRG(AMEn):
+    """The equations' ``volume`` are the known vectors, ``contrast`` is the penalty on them, and
+    ``floor`` about the gap of the spectrum. The residual is ``λ x - A x - penalty · Σ v vᵀ x``."""
+
+    def _in_x(self, identity: MPO) -> list[ResidualTerm]:
+        self.shift = ResidualTerm(0.0, identity, self.x.cores)
+        return [self.shift, self.x]
+
+    def _positive(self, pencils: tuple[Pencil, Pencil, Pencil], floor: float) -> KroneckerInverse:
+        inverse = KroneckerInverse(pencils, 0.0, False)
+        inverse.sums = inverse.sums - inverse.sums.min() + floor
+        return inverse
+
+    def _inverse(self, left: Environments, k: int, right: Environments) -> KroneckerInverse:
+        return self._positive(
+            (left.pencils[k], self.pencils[k], right.pencils[k + 1]), self.equations.floor
+        )
+
+    def _mean_field(self, system: LocalSystem, site: Tensor, core: Tensor) -> KroneckerInverse:
+        """Each leg's operator with the other two averaged over the core, as in Hartree's method.
+        Unlike the separable part, it knows the couplings within the blocks on either side."""
+        legs = [core.movedim(leg, 0).flatten(1) / core.norm() for leg in range(3)]
+        left, own, right = (leg @ leg.T for leg in legs)
+        before, after = (system.left * left).sum((1, 2)), (system.right * right).sum((1, 2))
+        middle = torch.tensordot(site, own, ([1, 2], [0, 1]))
+        pencils = (
+            Pencil(torch.tensordot(middle @ after, system.left, 1)),
+            Pencil(torch.tensordot(before, site @ after, 1)),
+            Pencil(torch.tensordot(before @ middle, system.right, 1)),
+        )
+        gap = min(float(own.values.sort().values.diff()[:1].sum()) or math.inf for own in pencils)
+        floor = self.equations.floor
+        return self._positive(pencils, float(np.clip(gap / 2, floor / 30, floor)))
+
+    def _solve(
+        self, k: int, loads: list[Tensor], tol: float, deadline: Deadline
+    ) -> tuple[Tensor, float]:
+        environments, core = self.solution, self.x.cores[k] / self.x.cores[k].norm()
+        system = LocalSystem(
+            environments.blocks[k][-1], self.x.operator[k], environments.blocks[k + 1][-1]
+        )
+        closed = [
+            close(load, environment)
+            for load, environment in zip(loads, environments.blocks[k + 1], strict=False)
+        ]
+        known = torch.stack([*closed, core])[:-1]
+        if len(self.pencils) == 2 and core.numel() <= _DIRECT:
+            value, result, left = self._directly(system, known.flatten(1), core, tol)
+        else:
+            value, result, left = self._iteratively(k, system, known, core, tol)
+        self.shift.weight = value
+        for term, overlap in zip(
+            self.terms, (known * result).sum((1, 2, 3)).tolist(), strict=False
+        ):
+            term.weight = -self.penalty * overlap
+        return result, math.hypot(float((result - core).norm()), left)
+
+    @property
+    def penalty(self) -> float:
+        return self.equations.contrast or 0.0
+
+    def _directly(self, system: LocalSystem, known: Tensor, core: Tensor, tol: float) -> Pair:
+        """With the shifted inverse itself. No product of one-axis operators is near a potential
+        with valleys that cross, such as ``x² y²``."""
+        matrix, start = system.dense(core.shape[1]) + self.penalty * known.T @ known, core.flatten()
+        shift, margin = float(start @ matrix @ start), self.equations.floor / 10
+        for _ in range(60):
+            factor, failed = torch.linalg.cholesky_ex(
+                matrix - torch.diag(0 * start + shift - margin)
+            )
+            if not failed:
+                break
+            margin *= 4
+        value, vector, left = _davidson(
+            matrix.mv, lambda x: torch.cholesky_solve(x[:, None], factor)[:, 0], start, tol
+        )
+        return value, vector.view(core.shape), left
+
+    def _iteratively(
+        self, k: int, system: LocalSystem, known: Tensor, core: Tensor, tol: float
+    ) -> Pair:
+        """A core uses few of its site's functions. So the iteration runs in those, and in a few
+        that the residual asks for."""
+        environments, penalty = self.solution, self.penalty
+        image = system(core) + penalty * torch.tensordot((known * core).sum((1, 2, 3)), known, 1)
+        step = self._inverse(environments, k, environments)(image - (image * core).sum() * core)
+        modes = _used(core, step, tol)
+        reduced = system.core.filled(lambda entry: projected(entry, modes))
+        system, start = LocalSystem(system.left, reduced, system.right), on_mode(modes.T, core)
+        site = reduced.dense(torch.diag(core.new_ones(modes.shape[1])))
+        lifted = on_mode(modes.T, known).flatten(1)
+
+        (r, m, s), matrix = start.shape, site.permute(1, 3, 0, 2).flatten(2).flatten(0, 1)
+        before, after = system.left.transpose(0, 1).flatten(0, 1), system.right.mT.flatten(0, 1)
+
+        def apply(x: Tensor) -> Tensor:
+            pushed = matrix @ (before @ x.view(r, m * s)).view(r, -1, s)
+            return (pushed.view(r * m, -1) @ after).flatten() + penalty * (lifted @ x) @ lifted
+
+        inverse = self._mean_field(system, site, start)
+        value, vector, left = _davidson(
+            apply, lambda x: inverse(x.view(start.shape)).flatten(), start.flatten(), tol
+        )
+        return value, on_mode(modes, vector.view(start.shape)).contiguous(), left
+
+
+def _used(core: Tensor, step: Tensor, tol: float) -> Tensor:
+    """Orthonormal combinations of a site's functions that span a core, and most of a step."""
+    step = step * max(1.0, tol / float(step.norm().clamp(min=1e-300)))
+    vectors, values = left_singular(torch.cat([core, step]).transpose(0, 1).flatten(1))
+    return vectors[:, : 2 + rank_within(values**2, (tol / 4) ** 2)]
+
+
+def _davidson(
+    apply: Callable[[Tensor], Tensor],
+    precondition: Callable[[Tensor], Tensor],
+    start: Tensor,
+    tol: float,
+) -> Pair:
+    count, first = min(_SUBSPACE, len(start)), None
+    basis, images = (start.new_empty(count, len(start)) for _ in range(2))
+    lower, basis[0] = start.new_zeros(count, count), start / start.norm()
+    for j in range(count):
+        images[j] = apply(basis[j])
+        lower[j, : j + 1] = basis[: j + 1] @ images[j]
+        value, weights = _lowest(lower[: j + 1, : j + 1])
+        vector = weights @ basis[: j + 1]
+        step = precondition(weights @ images[: j + 1] - value * vector)
+        left = float(step.norm())
+        first = first or left
+        if left <= max(first / 8, tol / 3, 1e-15) or j == count - 1:
+            break
+        for _ in range(2):
+            step = step - (basis[: j + 1] @ step) @ basis[: j + 1]
+        if not step.norm() > 1e-8 * left:
+            break
+        basis[j + 1] = step / step.norm()
+    return value, vector, left
+
+
+def _lowest(lower: Tensor) -> tuple[float, Tensor]:
+    """The lowest eigenpair from a lower triangle, with the sign of the first basis vector.
+
+    Rough corrections have huge Rayleigh quotients, and ``eigh`` errs by ε times the largest. A
+    step of inverse iteration restores the digits, since Cholesky's method is not so misled.
+    """
+    matrix = lower + lower.tril(-1).T
+    values, vectors = torch.linalg.eigh(matrix)
+    vector, margin = vectors[:, :1], 1e-13 * values.abs().max() + 1e-300
+    factor, failed = torch.linalg.cholesky_ex(
+        matrix - torch.diag((values[0] - margin).expand(len(matrix)))
+    )
+    if not failed and len(matrix) > 1:
+        vector = torch.cholesky_solve(vector * margin, factor)
+    vector = vector[:, 0] / vector.norm() * (1 if vector[0] >= 0 else -1)
+    return float(vector @ matrix @ vector), vector

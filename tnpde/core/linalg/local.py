@@ -1,0 +1,105 @@
+"""The linear system for one core of a train."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tnpde.core.limits import Deadline
+from tnpde.core.tensors.mpo import SparseCore
+from tnpde.core.tensors.plans import contract
+
+_ALWAYS_DIRECT = 300  # unknowns
+_DIRECT_IF_NEEDED = 5000
+
+
+def close(pushed: Tensor, environment: Tensor) -> Tensor:
+    """Join ``(S, a, n, s)`` to the edge ``(S, b, s)`` on its right, giving ``(a, n, b)``."""
+    return torch.tensordot(pushed, environment, ([0, 3], [0, 2]))
+
+
+class LocalSystem:
+    """An operator core between the edges that project the rest of the operator."""
+
+    def __init__(self, left: Tensor, core: SparseCore, right: Tensor) -> None:
+        self.left, self.core, self.right = left, core, right
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return close(self.core.push(self.left, x, x.shape[1]), self.right)
+
+    def dense(self, size: int) -> Tensor:
+        """The matrix, for a site with so many functions."""
+        site = self.core.dense(torch.diag(self.left.new_ones(size)))
+        whole = contract("pab,pmnq,qcd->amcbnd", self.left, site, self.right)
+        return whole.flatten(3).flatten(0, 2)
+
+    def solve(
+        self,
+        residual: Tensor,
+        precondition: Callable[[Tensor], Tensor],
+        reduction: float,
+        floor: float,
+        deadline: Deadline,
+    ) -> tuple[Tensor, float]:
+        """The correction for a residual, and an estimate of the error that it leaves.
+
+        The preconditioned residual falls by ``reduction``, or to ``floor``.
+        """
+        size = residual.numel()
+        if size > _ALWAYS_DIRECT:
+            # A factorisation costs as much as this many steps, roughly.
+            steps = 300 if size > _DIRECT_IF_NEEDED else int(np.clip(size**2 / 2e4, 10, 300))
+            update, left = gmres(
+                lambda x: precondition(self(x)),
+                precondition(residual),
+                reduction,
+                floor,
+                steps,
+                deadline,
+            )
+            if not left or size > _DIRECT_IF_NEEDED:
+                return update, left
+        matrix = self.dense(residual.shape[1])
+        scale = matrix.abs().amax(1).rsqrt()  # for the pivoting's sake: the matrix is graded
+        update = torch.linalg.solve_ex(matrix * scale * scale[:, None], residual.flatten() * scale)[
+            0
+        ]
+        return (update * scale).view(residual.shape), 0.0
+
+
+def gmres(
+    apply: Callable[[Tensor], Tensor],
+    right: Tensor,
+    reduction: float,
+    floor: float,
+    steps: int,
+    deadline: Deadline,
+) -> tuple[Tensor, float]:
+    """Solve ``apply(x) = right``. Returns x, and zero or else an estimate of its error."""
+    first = float(right.norm())
+    target = max(reduction * first, floor)
+    if first <= floor:
+        return right, 0.0
+    steps = max(2, min(steps, 2**26 // right.numel()))
+    basis = right.new_empty(steps + 1, right.numel())
+    basis[0] = right.flatten() / first
+    hessenberg = np.zeros((steps + 1, steps))
+    null = np.ones(1)  # spans the left null space of the Hessenberg matrix
+    for k in range(steps):
+        vector = apply(basis[k].view(right.shape)).flatten()
+        column = 0.0 * basis[: k + 1, 0]
+        for _ in range(2):
+            overlap = basis[: k + 1] @ vector
+            vector, column = vector - overlap @ basis[: k + 1], column + overlap
+        hessenberg[: k + 2, k] = torch.cat([column, vector.norm()[None]]).tolist()
+        height = max(hessenberg[k + 1, k], 1e-100)
+        null = np.append(null, -(null @ hessenberg[: k + 1, k]) / height)
+        left = first / np.linalg.norm(null)
+        if not left > target or deadline.passed:
+            break
+        basis[k + 1] = vector / height
+    q, r = torch.linalg.qr(right.new_tensor(hessenberg[: k + 2, : k + 1]))
+    weights = torch.linalg.solve_triangular(r, first * q[:1].T, upper=True)[:, 0]
+    update = (weights @ basis[: k + 1]).view(right.shape)
+    return update, 0.0 if left <= target else float(left / reduction / 100)

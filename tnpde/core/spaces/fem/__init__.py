@@ -1,0 +1,1 @@
+"""Meshes of simplices, and the polynomials on their cells."""

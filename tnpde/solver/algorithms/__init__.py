@@ -1,0 +1,1 @@
+"""What is built on linear solves: Newton's method, rough data, derivatives and time."""

@@ -1,0 +1,108 @@
+"""A semilinear PDE, linearised at a function."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import sympy as sp
+import torch
+
+from tnpde.core.fields.cross import Request, cross
+from tnpde.core.fields.field import BlackBox, Expression, Field, Stored, separated_source
+from tnpde.core.functions.function import Function
+from tnpde.core.functions.separated import Separated, add, multiply
+from tnpde.core.spaces.box import Box
+from tnpde.core.spaces.partition import Partition
+from tnpde.solver.problems.nonlinearity import Nonlinearity, U
+from tnpde.solver.problems.pde import PDE
+from tnpde.solver.problems.terms import Part
+
+_PRODUCT_RANK = 300  # past this, cross approximation is the quicker
+
+
+def composed(expr: sp.Expr, u: Separated, box: Box, request: Request) -> Separated:
+    """``expr`` at ``U = u``. A polynomial of low rank follows by Horner's rule."""
+    if expr.is_polynomial(U) and sp.degree(expr, U) <= 8:
+        first, *rest = (
+            Expression(own, box, "nonlinearity").separated(request)
+            for own in sp.Poly(expr, U).all_coeffs()
+        )
+        total, slack = first, request.tol / 10
+        for coefficient in rest:
+            if max(total.single.train.ranks) * max(u.train.ranks) > _PRODUCT_RANK:
+                break
+            total = add([multiply([total, u]).rounded(slack).trimmed(slack), coefficient])
+        else:
+            return replace(total, error=max(total.error, slack))
+    axes = tuple(sorted({*u.axes, *(box.axis(own) for own in expr.free_symbols - {U})}))
+    whole = u.over(axes)
+
+    def sample(unit: np.ndarray) -> np.ndarray:
+        points = np.zeros((len(unit), box.dim))
+        points[:, axes] = box.from_unit(unit, axes)
+        values = whole(torch.from_numpy(np.array(unit))).numpy()
+        return Nonlinearity(expr).at(box, points.T, values, math.exp(min(u.log_norm, 700)))
+
+    starts = [
+        Partition(own.breaks, (0,) * len(own.degrees), own.corners, box.laws[axis])
+        for axis, own in zip(axes, whole.partitions, strict=True)
+    ]
+    return cross(sample, axes, starts, request, np.empty((0, len(axes))))
+
+
+class _Remainder(Stored):
+    """``g - N(u) + J u``, in separated form as closely as it is asked for."""
+
+    def __init__(self, source: Field, expr: sp.Expr, u: Separated, slope: Separated) -> None:
+        self.box = source.box
+        self.name = "The source with the nonlinearity"
+        self.axes = ()
+        self.key = id(self)
+        self._source, self._expr, self._u, self._slope = source, expr, u, slope
+
+    def _separate(self, request: Request) -> Separated:
+        request = replace(request, tol=max(request.tol / 4, 1e-14))
+        own = composed(self._expr, self._u, self.box, request).scaled(-1)
+        parts = [separated_source(self._source, request), own, multiply([self._slope, self._u])]
+        total = add(parts).single
+        return replace(
+            total.rounded(request.tol).trimmed(request.tol), error=total.error + 2 * request.tol
+        )
+
+
+def linearised(
+    pde: PDE,
+    source: Field,
+    expr: sp.Expr,
+    at: Function,
+    slack: float,
+    request: Request,
+    frozen: sp.Expr | None = None,
+) -> tuple[PDE, Field]:
+    """Newton's linear problem ``(L + J) v = g - N(u) + J u`` for the nonlinearity ``expr``.
+
+    Its fixed point solves the PDE whatever ``J`` is. So ``J`` is ``N'(u)`` only to the request,
+    and keeps a low rank. ``u`` is the function ``at``, rounded by ``slack``. With a
+    ``frozen`` nonlinearity, ``J`` is the derivative of that.
+    """
+    box, derivative = pde.box, Nonlinearity(expr if frozen is None else frozen).derivative.expr
+    slope: Field
+    right: Field
+    if at.on_mesh:
+
+        def of(own: sp.Expr, extra: Field | None = None) -> Field:
+            def values(points: torch.Tensor) -> np.ndarray:
+                given = 0.0 if extra is None else extra.at(box.to_unit(points, points)).numpy()
+                u, size = at(points).cpu().numpy(), math.exp(at.separated.log_norm)
+                return given + Nonlinearity(own).at(box, points.numpy().T, u, size)
+
+            return BlackBox(values, box, "nonlinearity")
+
+        slope, right = of(derivative), of(derivative * U - expr, source)
+    else:
+        u = replace(at.separated.to("cpu").rounded(slack).trimmed(slack), error=0.0)
+        rough = composed(derivative, u, box, request).rounded(request.tol).trimmed(request.tol)
+        slope = Stored(rough, box, "nonlinearity")
+        right = _Remainder(source, expr, u, replace(rough, error=0.0))
+    parts = (*pde.parts, Part(slope, pde.sign))
+    return pde.altered(parts=parts, nonlinearity=None), right

@@ -1,0 +1,1 @@
+"""Parabolic problems: the heat kernel, and steps in time."""

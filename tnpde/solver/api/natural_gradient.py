@@ -1,0 +1,130 @@
+"""``NaturalGradient``: the method that samples, for ``solve``, ``fit`` and ``train``."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from tnpde.core.fields.cross import Request
+from tnpde.core.fields.field import Field
+from tnpde.core.functions.function import Function
+from tnpde.core.functions.separated import Separated
+from tnpde.core.limits import MAX_SAMPLES, AccuracyError, Deadline
+from tnpde.core.spaces.box import Box
+from tnpde.core.spaces.fem.mesh import Mesh
+from tnpde.core.tensors.trees import Tree
+from tnpde.solver.api.methods import LONG_LIMIT, check_limits
+from tnpde.solver.discretisation.fem.box_space import resolved_on_box
+from tnpde.solver.discretisation.fem.expansions import AffineProblem, draw
+from tnpde.solver.discretisation.fem.stationary import resolved
+from tnpde.solver.discretisation.tensor.linear import Report
+from tnpde.solver.learning.natural.descent import Scheme
+from tnpde.solver.learning.natural.energy import EnergyFit
+from tnpde.solver.learning.natural.framework import Model
+from tnpde.solver.learning.natural.objectives import check_energy
+from tnpde.solver.learning.natural.tensor_networks import TensorNetwork
+from tnpde.solver.problems.pde import PDE
+
+
+@dataclass(frozen=True)
+class NaturalGradient(Scheme):
+    """Natural gradient descent with optimal sampling.
+
+    Parameters
+    ----------
+    model : "train", "tree", nested lists of axes, or a model of ``tn.natural``
+        The class to search. "tree" is the balanced one. In ``solve`` the axes are the parameters,
+        and space is at the root. ``train`` has its own model.
+    max_rank : int
+    max_evaluations : int
+        Of the target, in ``fit``.
+    time_limit : float, optional
+        Seconds after which a call gives up; by default 280.
+    projection, sampling, step, retraction, samples
+        The parts of a step, as in ``tn.natural.Scheme``.
+    """
+
+    model: Any = "train"
+    max_rank: int = 64
+    max_evaluations: int = MAX_SAMPLES
+    time_limit: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_limits(self.time_limit, max_rank=self.max_rank, max_evaluations=self.max_evaluations)
+        if not (isinstance(self.model, Model | list | tuple) or self.model in ("train", "tree")):
+            raise ValueError(
+                f"model must be 'train', 'tree', nested lists of axes or a model of tn.natural, "
+                f"not {self.model!r:.60}."
+            )
+
+    def deadline(self) -> Deadline:
+        return Deadline(self.time_limit or LONG_LIMIT)
+
+    def start(self, box: Box, device: torch.device) -> Model:
+        model = self.model if isinstance(self.model, Model) else TensorNetwork(box, self.model)
+        if model.box != box:
+            raise ValueError(f"The model lives on {model.box}, but the domain is {box}.")
+        if not isinstance(model, TensorNetwork):
+            return model
+        return model.with_tree(
+            Tree(model.tree.shape, tuple(c.to(device) for c in model.tree.cores))
+        )
+
+    def prepare(
+        self, pde: PDE, tol: float, device: torch.device, seed: int
+    ) -> Callable[[Field, Report], Function]:
+        check_energy(pde)
+        if len(pde.box.space) > 3:
+            raise ValueError(
+                f"NaturalGradient keeps space in one core, of up to 3 axes, but the box has "
+                f"{len(pde.box.space)}. Use Galerkin()."
+            )
+        start = None
+        if pde.parameters is not None:
+            start = self.start(pde.parameters, device)
+            if not isinstance(start, TensorNetwork):
+                raise TypeError(f"solve takes a train or a tree as its model, not {start!r:.60}.")
+        return partial(self._solve, pde, start, tol, device, seed)
+
+    def _solve(
+        self,
+        pde: PDE,
+        start: Any,
+        tol: float,
+        device: torch.device,
+        seed: int,
+        source: Field,
+        report: Report,
+    ) -> Function:
+        rng, deadline, obstacle = np.random.default_rng(seed), self.deadline(), None
+        if isinstance(pde.domain, Mesh):
+            discrete, (_, _, floor, obstacle) = resolved(
+                pde, source, tol / 3, rng, deadline, report
+            )
+        else:
+            discrete, floor = resolved_on_box(pde, source, tol / 5, rng, deadline)
+        if start is None or not (discrete.loads or discrete.values):
+            # With nothing to sample, one natural gradient step is the Galerkin solve.
+            columns = discrete.solve(draw(discrete, 1, rng))
+            result = discrete.space.function(pde.box, columns, Separated.constant()).with_estimate(
+                floor
+            )
+        else:
+            affine = AffineProblem(discrete, Request(tol / 30, deadline=deadline, seed=seed))
+            fit, aim = EnergyFit(affine, start, self, floor, self.max_rank, seed, deadline), tol
+            while True:
+                obstacle = fit.run(aim := 0.85 * aim, report) or obstacle
+                result = fit.function(tol)
+                if obstacle or result.error_estimate <= tol:
+                    break
+            result.history = fit.history
+        if result.error_estimate > tol:
+            cause = obstacle or "space is not resolved. Loosen tol"
+            raise AccuracyError.missed(result.error_estimate, tol, cause, result.to(device))
+        return result.to(device)

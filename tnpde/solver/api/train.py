@@ -1,0 +1,188 @@
+"""``train``: the research level, at which the user builds the model and chooses how it learns."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tnpde.core.fields.field import Field
+from tnpde.core.kernels.low_rank import DecGreenNetTT, LowRank
+from tnpde.core.kernels.model import Model
+from tnpde.core.limits import AccuracyError
+from tnpde.solver.algorithms.adjoint import Bindings
+from tnpde.solver.api.arguments import (
+    check_constant,
+    check_device,
+    check_pde,
+    check_plain,
+    check_sources,
+)
+from tnpde.solver.api.methods import Galerkin, Prepared
+from tnpde.solver.api.natural_gradient import NaturalGradient
+from tnpde.solver.discretisation.fitted.refit import reference_solution
+from tnpde.solver.learning.heads import Alternating, HeadSteps, least_tol, why_not
+from tnpde.solver.learning.loop import Callback, CheckpointStore, History, Stepper, run
+from tnpde.solver.learning.losses import Energy, LossSettings, Objective, Residual
+from tnpde.solver.learning.natural.operators import NaturalSteps
+from tnpde.solver.learning.optimisers import Factory, GaussNewton, GaussNewtonSteps, TorchSteps
+from tnpde.solver.problems.pde import PDE
+
+_SECOND_ORDER = 20_000  # about the parameters, up to which Gauss-Newton is the default
+
+
+@dataclass(frozen=True)
+class Training:
+    """How ``train`` goes about it.
+
+    Parameters
+    ----------
+    optimizer : optional
+        ``Alternating()``, ``GaussNewton()``, or a callable from parameters to a torch optimiser,
+        such as ``torch.optim.Adam``; the default is the first of these that suits the model. Or
+        ``NaturalGradient()``.
+    loss : Residual or Energy, optional
+    steps : int, optional
+        The most steps to take.
+    patience : int, optional
+        How many validations in a row may fail to improve.
+    callbacks : list of callables
+        Each is given the history after every step, and stops training by returning true.
+    checkpoint : Checkpoint, optional
+        Where to keep the state, and to resume from. Alternating solves, being few, take none.
+    """
+
+    optimizer: Alternating | GaussNewton | NaturalGradient | Factory | None = None
+    loss: LossSettings | None = None
+    steps: int | None = None
+    patience: int | None = None
+    callbacks: Sequence[Callback] = field(default_factory=tuple)
+    checkpoint: CheckpointStore | None = None
+
+    def __post_init__(self) -> None:
+        named = isinstance(self.optimizer, Alternating | GaussNewton | NaturalGradient | None)
+        if not (named or callable(self.optimizer)) or self.optimizer in (
+            Alternating,
+            GaussNewton,
+            NaturalGradient,
+        ):
+            raise TypeError(
+                f"optimizer must be Alternating(), GaussNewton(), NaturalGradient() or a callable "
+                f"from parameters to a torch optimiser, not {self.optimizer!r:.60}."
+            )
+        if not isinstance(self.checkpoint, CheckpointStore | None):
+            raise TypeError(f"checkpoint must be tn.Checkpoint(path), not {self.checkpoint!r:.60}.")
+        if not isinstance(self.loss, Residual | Energy | None):
+            raise TypeError(f"loss must be Residual() or Energy(), not {self.loss!r:.60}.")
+        for name, value in (("steps", self.steps), ("patience", self.patience)):
+            if value is not None and not (hasattr(value, "__index__") and value >= 0):
+                raise ValueError(f"{name} must be a whole number, not {value!r}.")
+
+
+def train(
+    model: Model,
+    pde: PDE,
+    sources: Any,
+    data: Any = None,
+    *,
+    values: Any = None,
+    method: Training | NaturalGradient | None = None,
+    device: Any = None,
+    progress: bool | None = None,
+    seed: int = 0,
+) -> History:
+    """Train a model in place, and return the history. Its error is reported, not enforced.
+
+    ``data`` are measurements, each ``(source, points, values)`` or ``(source, solution)``. With
+    no ``sources``, the model learns from them alone.
+    """
+    bindings = check_constant(Bindings(values, check_pde(pde).box.x), "train")
+    pde = check_plain(pde.bound(bindings.numbers), "train")
+    fields, data = check_sources(sources, pde, bindings), list(data or ())
+    method = Training(method) if isinstance(method, NaturalGradient) else method or Training()
+    if not isinstance(model, Model) or not isinstance(method, Training):
+        wrong = method if isinstance(model, Model) else model
+        raise TypeError(f"train takes a tnpde model and method=Training(...), not {wrong!r:.60}.")
+    if model.box != pde.box:
+        raise ValueError(f"The model lives on {model.box}, but the PDE on {pde.box}.")
+    if not (fields or data):
+        raise ValueError("There are no sources and no data to train on.")
+    if device is not None:
+        model.to(check_device(device))
+    optimizer = method.optimizer or _default(
+        model, pde, len(fields) + len(data), data, method.loss, bool(method.checkpoint)
+    )
+    if isinstance(optimizer, Alternating) and (reason := why_not(model, pde, data)):
+        raise ValueError(reason)
+    model.impose(pde.boundary.zero_faces)
+    loop = partial(
+        run,
+        steps=method.steps,
+        patience=method.patience,
+        callbacks=method.callbacks,
+        progress=progress,
+        checkpoint=method.checkpoint,
+    )
+
+    if isinstance(optimizer, Alternating):
+        assert isinstance(model, DecGreenNetTT)
+        if method.checkpoint is not None:
+            raise ValueError("Alternating solves take no checkpoint. Choose another optimizer.")
+        if optimizer.aim(model) < least_tol(model):
+            cause = f"{model.like.dtype} allows no tol below {least_tol(model):g}. Use float64"
+            raise AccuracyError.missed(math.inf, optimizer.aim(model), cause)
+        prepared = Galerkin().prepare(pde, optimizer.aim(model) / 10, model.like.device, seed)
+        heads = HeadSteps(model, prepared.solver(), fields, optimizer, prepared.deadline(long=True))
+        history = loop(heads)
+        history.error = heads.error
+        return history
+    if isinstance(model, LowRank):
+        model.bias.requires_grad_(pde.boundary.has_data)
+    prepared = Galerkin().prepare(pde, 1e-8, model.like.device, seed)
+    objective = Objective(
+        model, prepared.solver().form, fields, data, method.loss or Residual(), seed
+    )
+    stepper: Stepper
+    if isinstance(optimizer, NaturalGradient):
+        stepper = NaturalSteps(objective, optimizer, seed)
+    elif isinstance(optimizer, GaussNewton):
+        stepper = GaussNewtonSteps(objective, optimizer)
+    else:
+        stepper = TorchSteps(objective, optimizer)
+    history = loop(stepper)
+    history.measure = _measure(model, prepared, fields, seed)
+    return history
+
+
+def _default(
+    model: Model, pde: PDE, sources: int, data: Any, loss: LossSettings | None, kept: bool
+) -> Any:
+    if loss is None and not kept and why_not(model, pde, data) is None:
+        return Alternating()
+    small = sum(p.numel() for p in model.parameters()) * math.sqrt(sources) <= _SECOND_ORDER
+    return GaussNewton() if small and not isinstance(loss, Energy) else torch.optim.Adam
+
+
+def _measure(
+    model: Model, prepared: Prepared, sources: Sequence[Field], seed: int
+) -> Callable[[], float]:
+    """The model's answers as they are now, to be compared with certified ones on request."""
+    points = model.box.sample(2048, seed + 1)
+    with torch.no_grad():
+        answers = [model(points, source).double() for source in sources]
+    return lambda: max(map(partial(_error, prepared, points), sources, answers), default=math.nan)
+
+
+def _error(prepared: Prepared, points: Tensor, source: Field, answer: Tensor) -> float:
+    error, deadline = math.nan, prepared.deadline()
+    for tol in (1e-3, 1e-6, 1e-9):
+        try:
+            exact = reference_solution(prepared.solver(), source, tol, deadline)[0](points)
+        except AccuracyError:
+            break
+        if (error := float((answer - exact).norm() / exact.norm())) > tol:
+            break
+    return error

@@ -1,0 +1,1 @@
+"""Equations in finite spaces, each with an estimate of its error."""

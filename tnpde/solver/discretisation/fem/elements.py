@@ -1,0 +1,202 @@
+"""Spaces of functions of all the axes of space, as sparse matrices at quadrature nodes."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cached_property, reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.sparse
+import torch
+
+from tnpde.core.functions.function import Function
+from tnpde.core.functions.on_mesh import MeshFunction
+from tnpde.core.functions.separated import Separated
+from tnpde.core.spaces import legendre
+from tnpde.core.spaces.box import Box, Face
+from tnpde.core.spaces.fem.cells import mapped_rule, simplex_rule
+from tnpde.core.spaces.fem.lagrange import element
+from tnpde.core.spaces.fem.mesh import Mesh
+from tnpde.core.spaces.fem.patches import Patches, monomials
+from tnpde.core.spaces.partition import Partition
+from tnpde.core.tensors.rounding import left_singular, rank_within
+from tnpde.core.tensors.train import Train
+
+INSIDE = ("inside",)  # in place of a boundary's name
+
+
+class Region(NamedTuple):
+    """A quadrature with ``nodes`` in the unit box and the domain's own ``weights``. ``jets`` hold
+    the basis functions at the nodes under None, and their derivatives under each axis."""
+
+    nodes: np.ndarray
+    weights: np.ndarray
+    jets: dict[int | None, Any]
+
+    def matrix(self, values: Any = 1.0, trial: int | None = None, test: int | None = None) -> Any:
+        left, right = self.jets[test], self.jets[trial]
+        if 20 * left.nnz > math.prod(left.shape):  # of few elements and high degree
+            left, right = left.toarray(), right.toarray()
+        return scipy.sparse.csr_array(
+            left.T @ (scipy.sparse.diags_array(self.weights * values) @ right)
+        )
+
+    def squares(self, columns: np.ndarray) -> float:
+        """The sum of the squared L2 norms of functions with these coefficients."""
+        return float(self.weights @ np.square(self.jets[None] @ columns).sum(1))
+
+
+class Space(ABC):
+    size: int
+
+    def __init__(self) -> None:
+        self._regions: dict[Any, Region] = {}
+
+    def region(self, name: Any = INSIDE) -> Region:
+        """The inside of the domain, or a boundary."""
+        if name not in self._regions:
+            self._regions[name] = self._region(name)
+        return self._regions[name]
+
+    @abstractmethod
+    def _region(self, name: Any) -> Region: ...
+
+    @abstractmethod
+    def function(self, box: Box, columns: np.ndarray, weights: Separated) -> Function:
+        """The functions with the coefficients ``columns``, combined by axis zero of ``weights``."""
+
+
+class FiniteElements(Space):
+    """scikit-fem's Lagrange elements of one degree."""
+
+    def __init__(self, mesh: Mesh, degree: int) -> None:
+        import skfem
+
+        super().__init__()
+        self.mesh, self.degree = mesh, degree
+        self.element = element(mesh.dim, degree)
+        numbering = skfem.assembly.Dofs(mesh.skfem, self.element)
+        self.size, self.dofs = numbering.N, numbering.element_dofs.T
+
+    def _reference(self, local: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The shape functions ``(N, m)`` and their gradients ``(N, d, m)``."""
+        shapes = [self.element.lbasis(local.T, k) for k in range(self.dofs.shape[1])]
+        ones = np.ones(len(local))
+        values = np.array([value * ones for value, _ in shapes]).T
+        return values, np.array([[own * ones for own in slopes] for _, slopes in shapes]).T
+
+    def at(
+        self, cells: np.ndarray, local: np.ndarray, slopes: bool = True
+    ) -> dict[int | None, Any]:
+        """The jets at reference coordinates in the given cells."""
+        values, gradients = self._reference(local)
+        blocks: dict[int | None, np.ndarray] = {None: values}
+        if slopes:
+            physical = self.mesh.cells.inverses[cells] / self.mesh.box.lengths[:, None] @ gradients
+            blocks |= dict(enumerate(physical.swapaxes(0, 1)))
+        starts = np.arange(len(cells) + 1) * self.dofs.shape[1]
+        pattern, shape = (self.dofs[cells].ravel(), starts), (len(cells), self.size)
+        return {
+            key: scipy.sparse.csr_array((block.ravel(), *pattern), shape, copy=True)
+            for key, block in blocks.items()
+        }
+
+    def _region(self, name: Any) -> Region:
+        mesh, count = self.mesh, self.degree + 1
+        if name == INSIDE:
+            corners, owners = mesh.cells.corners, np.arange(len(mesh.cells))
+        else:
+            facets = mesh.facets(name)
+            corners, owners = mesh.unit[mesh.skfem.facets.T[facets]], mesh.skfem.f2t[0, facets]
+        nodes = mapped_rule(corners, count)[0]
+        weights = mapped_rule(corners * mesh.box.lengths, count)[1].ravel()
+        cells, nodes = np.repeat(owners, nodes.shape[1]), nodes.reshape(-1, mesh.dim)
+        if name == INSIDE:
+            local = np.tile(simplex_rule(mesh.dim, count)[0], (len(owners), 1))
+        else:  # in a tiny cell, rounding would lift a node off its facet
+            reference = np.r_[np.zeros((1, mesh.dim)), np.eye(mesh.dim)]
+            which = (
+                mesh.skfem.facets.T[facets][:, :, None] == mesh.skfem.t.T[owners][:, None]
+            ).argmax(2)
+            local = mapped_rule(reference[which], count)[0].reshape(-1, mesh.dim)
+        return Region(nodes, weights, self.at(cells, local, slopes=name == INSIDE))
+
+    @cached_property
+    def _monomials(self) -> np.ndarray:
+        """The shape functions' coefficients."""
+        local = simplex_rule(self.mesh.dim, self.degree + 1)[0]
+        powers = monomials(torch.from_numpy(local), self.degree).numpy()
+        return np.linalg.lstsq(powers, self._reference(local)[0])[0]
+
+    def function(self, box: Box, columns: np.ndarray, weights: Separated) -> Function:
+        table = torch.from_numpy(self._monomials @ columns[self.dofs])
+        return MeshFunction.over(box, Patches(self.mesh.cells, self.degree, table), weights)
+
+
+class ProductSpace(Space):
+    """On a box, the product of each axis's continuous piecewise polynomials."""
+
+    def __init__(self, box: Box, partitions: Sequence[Partition], periodic: set[int]) -> None:
+        super().__init__()
+        self.box, self.partitions, self.bases = box, partitions, []
+        for axis, part in enumerate(partitions):
+            basis, last = legendre.continuous(part).numpy(), len(part.degrees)
+            if axis in periodic:
+                basis[:, 0] += basis[:, last]
+                basis = np.delete(basis, last, 1)
+            self.bases.append(basis)
+        self.size = math.prod(basis.shape[1] for basis in self.bases)
+
+    def _region(self, name: Any) -> Region:
+        rules, jets = [], []
+        for axis, (part, basis) in enumerate(zip(self.partitions, self.bases, strict=True)):
+            nodes, weights = part.with_degrees(lambda degree: degree + 2).rule
+            length = self.box.lengths[axis]
+            if isinstance(name, Face) and name.axis == axis:
+                nodes, weights = np.array([float(name.side)]), np.array([1 / length])
+            x = torch.from_numpy(nodes)
+            both = [legendre.evaluate(part, x, k).numpy() @ basis / length**k for k in (0, 1)]
+            jets.append([scipy.sparse.csr_array(own * (abs(own) > 1e-13)) for own in both])
+            rules.append((nodes, weights * length))
+        grids = [np.stack(np.meshgrid(*own, indexing="ij"), -1) for own in zip(*rules, strict=True)]
+        nodes, weights = (grid.reshape(-1, len(rules)) for grid in grids)
+        keys: list[int | None] = [None, *range(len(rules))] if name == INSIDE else [None]
+        products = (
+            reduce(scipy.sparse.kron, (own[key == axis] for axis, own in enumerate(jets)))
+            for key in keys
+        )
+        return Region(
+            nodes,
+            weights.prod(1),
+            dict(zip(keys, map(scipy.sparse.csr_array, products), strict=True)),
+        )
+
+    def embedded(self, richer: ProductSpace, columns: np.ndarray) -> np.ndarray:
+        """The coefficients of the same functions in a space that contains this one."""
+        block = columns.reshape(*(basis.shape[1] for basis in self.bases), -1)
+        for axis, parts in enumerate(zip(self.partitions, richer.partitions, strict=True)):
+            values = legendre.projection(*parts).numpy() @ self.bases[axis]
+            matrix = np.linalg.lstsq(richer.bases[axis], values)[0]
+            block = np.moveaxis(np.tensordot(matrix, block, (1, axis)), 0, axis)
+        return block.reshape(richer.size, -1)
+
+    def function(self, box: Box, columns: np.ndarray, weights: Separated) -> Function:
+        whole = weights.single.over([0, *box.random])
+        whole = whole.projected([Partition(degrees=(columns.shape[1] - 1,)), *whole.partitions[1:]])
+        (first, *rest), log_scale = whole.train.plain()
+        block = torch.from_numpy(columns) @ first[0]
+        cores: list[torch.Tensor] = []
+        for basis in self.bases:
+            block = block.reshape(cores[-1].shape[2] if cores else 1, basis.shape[1], -1)
+            block = torch.from_numpy(basis) @ block
+            if len(cores) < len(self.bases) - 1:
+                vectors, values = left_singular(block.flatten(0, 1))
+                vectors = vectors[:, : rank_within(values**2, (1e-15 * values[0]) ** 2)]
+                cores.append(vectors.unflatten(0, block.shape[:2]))
+                block = vectors.T @ block.flatten(0, 1)
+        partitions = (*self.partitions, *whole.partitions[1:])
+        train = Train.of([*cores, block, *rest], log_scale)
+        return Function.of(box, Separated(tuple(range(box.dim)), partitions, train))

@@ -1,0 +1,152 @@
+"""Training the last hidden layer of a core's network, with its head projected out."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tnpde.core.limits import Deadline
+from tnpde.core.spaces.jets import ACTIVATIONS, Jet
+from tnpde.core.spaces.networks import Perceptron
+from tnpde.core.tensors.train import normalized
+from tnpde.solver.discretisation.fitted.targets import Target, ridge
+
+
+def empty(target: Target, span: Tensor) -> Perceptron:
+    """A tanh network with no hidden units yet."""
+    layer = target.nodes.new_zeros(target.dim, 0), target.nodes.new_zeros(1, 0)
+    return Perceptron([layer], "tanh", target.faces, span.cpu().double())
+
+
+def _candidates(
+    network: Perceptron, target: Target, rng: np.random.Generator
+) -> tuple[Tensor, Tensor]:
+    """Random units at every scale that the nodes resolve, most where the nodes are dense."""
+    count = int(np.clip(4 * len(target.nodes), 600, 1500))
+    at = rng.integers(len(target.nodes), size=count)
+    directions = rng.standard_normal((count, target.dim))
+    directions *= rng.random(directions.shape) ** (2 * (target.dim > 1))  # many near an axis
+    directions /= np.linalg.norm(directions, axis=1, keepdims=True)
+    steepest = 0.35 / np.linalg.norm(directions * target.spacings.numpy()[at], axis=1)
+    slopes = np.maximum(steepest, 2.0) ** rng.random(count) ** 1.5
+    weight = directions * slopes[:, None]
+    bias = rng.standard_normal(count) * 0.7 - (weight * target.nodes.numpy()[at]).sum(1)
+    low, high = network.span.numpy()[:, 0]  # from unit coordinates to the network's own
+    weight = weight / (high - low)
+    return torch.from_numpy(weight.T.copy()), torch.from_numpy(bias - weight @ low)[None]
+
+
+def grown(
+    network: Perceptron,
+    target: Target,
+    tol: float,
+    width: int,
+    rng: np.random.Generator,
+    deadline: Deadline,
+) -> Perceptron:
+    """Add the candidate that reduces the misfit most, until that is ``tol`` or the layer has
+    ``width`` units: the orthogonal greedy algorithm."""
+    weight, bias = _candidates(network, target, rng)
+    pool = target.columns(network.with_last(weight, bias))[:, 1:].T
+    basis, residual, _ = target.fit(target.columns(network))
+    pool = torch.nn.functional.pad(normalized(pool)[0], (0, network.size))
+    chosen: list[int] = []
+    misfits: list[float] = []
+    floor, room, new = ridge(target.tol) ** 2, width + 1 - network.size, basis.T
+    while len(new) and len(chosen) < room and residual.norm() > tol and not deadline.passed:
+        for _ in range(2):
+            pool.addmm_(pool @ new.T, new, alpha=-1)
+        # Within a block the pool is only read, and what it owes is paid in one product.
+        overlaps, squares = pool @ residual, pool.norm(dim=1) ** 2
+        misfits.append(float(residual.norm()))
+        if len(misfits) > 2 and 1e-2 > misfits[-1] > 0.85 * misfits[-3]:
+            break  # what is left is finer than any candidate
+        blur, new = 1e-12 * squares, new[:0]
+        while len(new) < 16 and len(chosen) < room and residual.norm() > tol:
+            gains = overlaps.square().sum(1) / (squares.abs() + blur + 100 * floor)
+            gains[chosen] = 0
+            best = int(gains.argmax())
+            if gains[best] < 1e-4 * residual.square().sum():
+                break
+            chosen.append(best)
+            unit = pool[best] - (new @ pool[best]) @ new
+            unit = unit - (new @ unit) @ new
+            unit = unit / math.sqrt(float(unit.square().sum()) + floor)
+            along, taken = pool @ unit, unit @ residual
+            new, residual = torch.cat([new, unit[None]]), residual - torch.outer(unit, taken)
+            overlaps, squares = overlaps - torch.outer(along, taken), squares - along**2
+    old_weight, old_bias = network.layers[-1]
+    return network.with_last(
+        torch.cat([old_weight, weight[:, chosen]], 1), torch.cat([old_bias, bias[:, chosen]], 1)
+    )
+
+
+def _sensitivities(network: Perceptron, target: Target) -> Tensor:
+    """How each unit's column changes with its weights and bias: ``(rows, units, inputs + 1)``."""
+    seed = Jet.of(target.nodes, target.derivatives)
+    inputs, (weight, bias) = network.inputs(seed), network.layers[-1]
+    activation = ACTIVATIONS[network.activation]
+    slope = inputs.linear(weight.__rmatmul__, bias).through(lambda z, n: activation(z, n + 1)[1:])
+    slope = network.finished(seed, slope)
+    parts = [slope * inputs.linear(lambda h, k=k: h[..., k, None]) for k in range(len(weight))]  # type: ignore[misc]
+    return torch.stack([target.weighted(p.stacked(target.derivatives)) for p in (*parts, slope)], 2)
+
+
+def trained(
+    network: Perceptron, target: Target, tol: float, steps: int, deadline: Deadline
+) -> Perceptron:
+    """Damped Gauss-Newton on the misfit that the best head leaves (variable projection, with
+    Kaufman's Jacobian). A unit touches one column, so the normal matrix is a Hadamard product."""
+    basis, residual, head = target.fit(target.columns(network))
+    damping, history = 1e-4, [float(residual.norm())]
+    # A unit may not grow so steep that it turns between two nodes.
+    limits = (1.5 * _turns(network, target)).clamp(min=0.7)
+    for _ in range(steps):
+        if history[-1] <= tol or deadline.passed or network.size == 1:
+            break
+        moves = _sensitivities(network, target)
+        units, each = moves.shape[1:]
+        own = torch.einsum("rua,rub->uab", moves, moves)
+        moves = torch.nn.functional.pad(moves.flatten(1), (0, 0, 0, network.size))
+        moves -= basis @ (basis.T @ moves)
+        weights = head[1:].repeat_interleave(each, 0)
+        normal = (moves.T @ moves) * (weights @ weights.T)
+        gradient = ((moves.T @ residual) * weights).sum(1)
+        # Measured by its effect on the unit, a step means the same for steep and shallow ones.
+        own = own + torch.diag_embed(own.diagonal(dim1=1, dim2=2)) * 1e-14
+        metric = torch.block_diag(*(own / own[:, -1:, -1:].clamp(min=1e-200))) * history[-1] ** 2
+        for _ in range(12):
+            step, failed = torch.linalg.solve_ex(normal + damping * metric, gradient)
+            step = step.nan_to_num(0.0, 0.0, 0.0).view(units, each).T
+            weight, bias = network.layers[-1]
+            step = step * (
+                _turns(network.with_last(weight + step[:-1], bias + step[-1:]), target) <= limits
+            )
+            trial = network.with_last(weight + step[:-1], bias + step[-1:])
+            if not failed:
+                fit = target.fit(target.columns(trial))
+                if fit[1].norm() < history[-1]:
+                    network, (basis, residual, head), damping = trial, fit, damping / 4
+                    break
+            damping *= 5
+        history.append(float(residual.norm()))
+        if len(history) > 8 and history[-1] > 0.95 * history[-8]:
+            break
+    return network
+
+
+def _turns(network: Perceptron, target: Target) -> Tensor:
+    """For each unit, the most that its argument changes between two nodes, where it is active."""
+    inputs = network.inputs(Jet.of(target.nodes, target.derivatives))
+    weight, bias = network.layers[-1]
+    z = inputs.linear(weight.__rmatmul__, bias)
+    change = (z.first * target.spacings.T[:, :, None]).square().sum(0).sqrt()
+    return (change * (z.value.abs() < 3 + change)).amax(0)
+
+
+def filled(network: Perceptron, target: Target, width: int, rng: np.random.Generator) -> Perceptron:
+    """With arbitrary units added, where the useful ones ran out before the width did."""
+    missing = width + 1 - network.size
+    pairs = zip(network.layers[-1], _candidates(network, target, rng), strict=True)
+    return network.with_last(*(torch.cat([old, new[:, :missing]], 1) for old, new in pairs))

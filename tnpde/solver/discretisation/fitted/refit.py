@@ -1,0 +1,196 @@
+"""Solving in features that are not the default ones.
+
+Their own refinement cannot certify them: two networks may both miss the same layer. So each
+problem is first solved in piecewise polynomials, with an error estimate. Those solutions say what
+each site's features must span, and afterwards how far off the Galerkin solutions in them are.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from torch import Tensor
+
+from tnpde.core.fields.cross import Request
+from tnpde.core.fields.field import Field, separated_source
+from tnpde.core.functions.function import Function
+from tnpde.core.functions.separated import relative_error
+from tnpde.core.kernels.neural_train import local_faces
+from tnpde.core.limits import AccuracyError, Deadline
+from tnpde.core.linalg import amen
+from tnpde.core.spaces.basis import Basis, Constraints, stand_in
+from tnpde.core.spaces.box import Groups
+from tnpde.core.spaces.features import Combination, Features
+from tnpde.core.tensors.norms import distance, log_norm
+from tnpde.core.tensors.plans import shared
+from tnpde.core.tensors.rounding import rounded
+from tnpde.core.tensors.train import Train
+from tnpde.solver.discretisation.fitted.families import Family
+from tnpde.solver.discretisation.fitted.targets import Target, ridge, site_mode_vectors
+from tnpde.solver.discretisation.tensor.linear import Solver
+from tnpde.solver.discretisation.tensor.sweeps import equations
+from tnpde.solver.discretisation.tensor.system import Layout, System
+from tnpde.solver.problems.pde import PDE
+
+MAX_GROUP = 3  # axes; the quadrature of a group is a full product
+
+
+def unsuitable(pde: PDE, groups: Groups) -> str | None:
+    """Why a Galerkin solve cannot use these groups, if it cannot."""
+    given = {face.axis for _, faces in pde.boundary.values for face in faces}
+    for group in groups:
+        if len(group) > MAX_GROUP:
+            return f"Galerkin solves take groups of at most {MAX_GROUP} axes, not {group}."
+        if len(group) > 1 and (axes := (given | pde.boundary.periodic) & set(group)):
+            return (
+                f"x{min(axes)} is periodic or has Dirichlet data other than zero, which a network "
+                f"of several axes cannot meet exactly. Give it a group of its own."
+            )
+    return None
+
+
+def error_against(function: Function, reference: Function, tol: float) -> float:
+    """A bound of a function's error against the true solution, sharp where it is near ``tol``."""
+    if tol < 3e-5 or len(function.groups) < function.box.dim or reference.separated.is_zero:
+        exact = reference.separated if tol > 1e-5 else reference.compact
+        return relative_error(function.separated, exact, tol / 10) + 1.01 * reference.error_estimate
+    # A few features span far less than their polynomials do. Compare within that span, and add
+    # what the reference has outside it; the difference of squares is good to about 1e-6.
+    like, exact = function.train.log_weights, reference.separated
+    spans, factors = zip(*(own.orthonormal for own in function.features), strict=True)
+    within = exact.projected([own.partitions[0] for own in function.features]).train
+    within = within.mapped(shared(lambda q: q.T.to(like), spans))
+    inside = distance(
+        function.train.mapped(shared(lambda r: r.to(like), factors)), within, tol / 10
+    )
+    share = math.exp(2 * (log_norm(within) - exact.log_norm))
+    outside = abs(1 - share) + 1e-15 * (1e3 + abs(exact.log_norm))
+    return math.sqrt(min(inside, 1e100) ** 2 * share + outside) + 1.01 * reference.error_estimate
+
+
+def reference_solution(
+    solver: Solver, source: Field, tol: float, deadline: Deadline
+) -> tuple[Function, str]:
+    """A solution well within ``tol``; or the best that can be had, and what was in the way."""
+    try:
+        return solver.solve(source, tol / 10, deadline), ""
+    except AccuracyError as error:
+        if error.best is None or not error.best.error_estimate < 0.1:
+            raise AccuracyError.missed(math.inf, tol, error.cause) from None
+        return error.best, error.cause
+
+
+class Refit:
+    """Some sources, their certified solutions, and Galerkin solutions in other features."""
+
+    def __init__(
+        self,
+        solver: Solver,
+        sources: Sequence[Field],
+        references: Sequence[Function],
+        groups: Groups,
+    ) -> None:
+        if reason := unsuitable(solver.pde, groups):
+            raise ValueError(reason)
+        self.solver, self.groups, self.references = solver, groups, references
+        self.layout, self.rng = Layout(solver.form, groups), np.random.default_rng(solver.seed)
+        known: dict[Constraints, Constraints] = {}
+        self._constraints = [
+            known.setdefault(c, c) for c in map(solver.pde.boundary.constraints, groups)
+        ]
+        sign = solver.pde.sign
+        self.sources = [
+            separated_source(field, Request(math.inf)).scaled(sign) for field in sources
+        ]
+        self._compact = [reference.compact for reference in references]
+        self._mode_vectors = site_mode_vectors(
+            [own for own in self._compact if not own.is_zero], groups
+        )
+
+    def features(
+        self, family: Family, starts: Sequence[Features | None], tol: float, deadline: Deadline
+    ) -> list[Features]:
+        """Features for each site that should leave about ``tol`` of each solution."""
+        zero_faces = self.solver.pde.boundary.zero_faces
+        result: list[Features] = []
+        kinds: list[tuple] = []
+        for group, (partitions, columns), start in zip(
+            self.groups, self._mode_vectors, starts, strict=True
+        ):
+            faces = local_faces(group, zero_faces)
+            target = Target(partitions, columns, faces, tol / math.sqrt(len(self.groups)))
+            kinds.append((len(group), faces))
+            # Where axes are alike, one site's features serve the next.
+            alike = start is None and kinds[-2:-1] == kinds[-1:]
+            if alike and target.misfit(result[-1]) <= 1.5 * target.tol:
+                result.append(result[-1])
+            else:
+                result.append(family.fitted(target, start, self.rng, deadline))
+        return result
+
+    def system(self, features: Sequence[Features], tol: float) -> tuple[System, list[Tensor]]:
+        """The Galerkin system, and the matrices from its coefficients to those of the features."""
+        cut = ridge(tol / math.sqrt(len(self.groups)))
+
+        def basis(own: Features, constraints: Constraints) -> tuple[Basis, Tensor]:
+            polynomials, whitening = stand_in(own, cut)
+            result = Basis(
+                polynomials, constraints, self.solver.device, cut if own.dim > 1 else 1e-12
+            )
+            if not result.free:
+                raise AccuracyError(
+                    "No combination of these features meets the boundary conditions."
+                )
+            return result, whitening.to(result.weights) @ result.weights
+
+        bases, heads = zip(*shared(basis, features, self._constraints), strict=True)
+        return System(self.layout, bases), list(heads)
+
+    def solutions(self, system: System, tol: float, deadline: Deadline) -> list[Train]:
+        """For each source that has a solution other than zero, the coefficients of the free
+        functions. The heads are solved for core by core, in the whitened features."""
+        limits, result = [self.solver.max_rank] * (len(self.groups) - 1), []
+        for source, reference in zip(self.sources, self._compact, strict=True):
+            if not reference.is_zero:
+                guess = rounded(system.guess(reference), tol)
+                own = equations(system, system.load(source))
+                outcome = amen.solve(own, guess, tol, limits, deadline)
+                result.append(rounded(outcome.train, tol / 3))
+        return result
+
+
+def solve_in(
+    solver: Solver, source: Field, family: Family, groups: Groups, tol: float, deadline: Deadline
+) -> Function:
+    """The solution in the family's features, to ``tol``, or ``AccuracyError``."""
+    reference, cause = reference_solution(solver, source, tol, deadline)
+    if reference.separated.is_zero:
+        return reference
+    refit = Refit(solver, [source], [reference], groups)
+    best, aim = None, tol / 4
+    for _ in range(5):
+        features = refit.features(family, [None] * len(groups), aim, deadline)
+        system, heads = refit.system(features, aim)
+        (free,) = refit.solutions(system, tol / 20, deadline)
+        lift, whole = system.load(refit.sources[0]).lift, system.padded(free)
+        whole = whole if lift is None else rounded(Train.stack([whole, lift]), tol / 100)
+        result = Function(solver.pde.box, shared(Combination, features, heads), whole, groups)
+        result = result.with_estimate(error_against(result, reference, tol))
+        if result.error_estimate <= tol:
+            return result
+        stalled = best is not None and result.error_estimate > 0.7 * best.error_estimate
+        best = min(best or result, result, key=lambda own: own.error_estimate)
+        if stalled or deadline.passed:
+            break
+        aim *= max(tol / result.error_estimate / 3, 1e-2)
+    assert best is not None
+    raise AccuracyError.missed(best.error_estimate, tol, shortfall(cause, deadline), best)
+
+
+def shortfall(cause: str, deadline: Deadline) -> str:
+    """Why features fell short, given what was in the certificate's way."""
+    if deadline.passed:
+        return deadline.complaint
+    return (
+        cause or "the features do not reach it. Allow more of them and higher ranks, or loosen tol"
+    )

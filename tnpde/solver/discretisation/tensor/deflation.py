@@ -1,0 +1,121 @@
+"""The lowest eigenpairs of any symmetric system, by sweeps."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from tnpde.core.linalg import amen
+from tnpde.core.linalg.dmrg import DMRG
+from tnpde.core.tensors.mpo import between
+from tnpde.core.tensors.norms import log_norm
+from tnpde.core.tensors.rounding import rounded, rounded_sum
+from tnpde.core.tensors.train import Train, dot
+from tnpde.solver.discretisation.tensor.product_states import Pairs, ritz_vectors
+from tnpde.solver.discretisation.tensor.settings import Settings
+from tnpde.solver.discretisation.tensor.system import System
+
+_GUARD = 4e-2  # the tolerance of the vector that only shows where the next eigenvalue is
+_MAX_EXTRA = 4
+
+
+def combined(weights: np.ndarray, vectors: Sequence[Train], tol: float) -> Train:
+    large = (
+        v.scaled(w)
+        for w, v in zip(weights.tolist(), vectors, strict=True)
+        if abs(w) > tol / len(vectors) * abs(weights).max()
+    )
+    return rounded_sum(list(large), tol)
+
+
+class Deflation:
+    """Eigenvectors one after another, each in the complement of those before."""
+
+    def __init__(self, count: int, settings: Settings, max_rank: int) -> None:
+        self.count, self.settings, self.max_rank = count, settings, max_rank
+        self.rng = np.random.default_rng(settings.seed)
+        self._rough: tuple[System, list[Train]] | None = None
+
+    def _one(
+        self, system: System, known: Pairs, guess: Train, tol: float
+    ) -> tuple[float, amen.Outcome]:
+        spacing = system.spectrum.spacing
+        guess = rounded(guess)
+        guess = guess.scaled(log=-log_norm(guess))
+        height = between(guess, system.operator, guess) - known.values.min(initial=math.inf)
+        penalty = (
+            4
+            * max(
+                min(height, 1e3 * (np.ptp(known.values) + spacing)), np.ptp(known.values), spacing
+            )
+            if known.vectors
+            else 0.0
+        )
+        equations = amen.LinearSystem(
+            system.operator, system.pencils, known.vectors, None, spacing / 2, penalty, False, 0.6
+        )
+        limits = [self.max_rank] * (len(system.bases) - 1)
+        outcome = amen.solve(
+            equations,
+            guess,
+            tol,
+            limits,
+            self.settings.deadline,
+            self.settings.seed,
+            DMRG,
+            0.0,
+        )
+        vector = rounded(outcome.train, tol / 8)
+        vector = vector.scaled(log=-log_norm(vector))
+        return between(vector, system.operator, vector), outcome._replace(train=vector)
+
+    def _fresh(self, system: System, index: int) -> Train:
+        """A rough vector with some of its neighbours, so that no symmetry hides an eigenvalue."""
+        if self._rough is None or self._rough[0] is not system:
+            self._rough = system, ritz_vectors(system, self.count + _MAX_EXTRA + 3)
+        vectors = self._rough[1][: index + 4]
+        weights = 0.1 * self.rng.standard_normal(len(vectors))
+        weights[min(index, len(vectors) - 1)] = 1
+        return combined(weights, vectors, 1e-3)
+
+    def __call__(
+        self, system: System, guesses: Sequence[Train], tol: float, guarded: bool
+    ) -> Pairs:
+        """At least ``count`` pairs. Sweeps cannot tell apart what is nearly degenerate. So a
+        ``guarded`` search goes on while the next eigenvalue is close, and Ritz's method sorts
+        them out."""
+        pairs = Pairs(np.empty(0), [])
+        while (index := len(pairs.vectors)) < min(self.count + _MAX_EXTRA, math.prod(system.free)):
+            guess = guesses[index] if index < len(guesses) else self._fresh(system, index)
+            if index >= max(self.count, len(guesses)):
+                if not guarded:
+                    break
+                value, (guess, _, _) = self._one(system, pairs, guess, _GUARD)
+                if value - np.sort(pairs.values)[self.count - 1] > 0.01 * system.spectrum.spacing:
+                    break
+            value, (vector, error, obstacle) = self._one(system, pairs, guess, tol)
+            pairs = Pairs(
+                np.r_[pairs.values, value],
+                [*pairs.vectors, vector],
+                max(pairs.error, error),
+                obstacle,
+            )
+            if obstacle:
+                return pairs
+        return self._ritz(system, pairs, tol) if len(pairs.vectors) > 1 else pairs
+
+    def _ritz(self, system: System, pairs: Pairs, tol: float) -> Pairs:
+        vectors, size = pairs.vectors, len(pairs.vectors)
+        gram, matrix = np.eye(size), np.diag(pairs.values)
+        for i, j in zip(*np.tril_indices(size, -1), strict=True):
+            gram[i, j] = gram[j, i] = dot(vectors[i], vectors[j])
+            matrix[i, j] = matrix[j, i] = between(vectors[i], system.operator, vectors[j])
+        sizes, axes = np.linalg.eigh(gram)
+        whitening = axes / np.sqrt(sizes.clip(min=1e-14)) @ axes.T
+        matrix = whitening @ matrix @ whitening
+        # Within one eigenspace, mixing would only raise the ranks.
+        values, mixing = np.linalg.eigh(
+            matrix * (abs(matrix) > 1e-3 * tol * system.spectrum.spacing)
+        )
+        mixed = [combined(weights, vectors, tol / 1e3) for weights in (whitening @ mixing).T]
+        return pairs._replace(values=values, vectors=mixed)

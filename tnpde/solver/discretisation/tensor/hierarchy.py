@@ -1,0 +1,213 @@
+"""The meshes of a problem's axes: where they start, and the systems on them."""
+
+import math
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
+from copy import copy
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tnpde.core.functions.function import Function
+from tnpde.core.functions.separated import Separated
+from tnpde.core.limits import MAX_FEATURES, AccuracyError
+from tnpde.core.spaces.basis import Basis, Constraints, Plain
+from tnpde.core.spaces.features import Combination, Features
+from tnpde.core.spaces.hp import DiscontinuousSpace, FourierSpace, HpSpace, Space
+from tnpde.core.spaces.partition import Partition
+from tnpde.core.spaces.resolve import resolve
+from tnpde.core.tensors.modes import mode_vectors
+from tnpde.core.tensors.plans import shared
+from tnpde.core.tensors.rounding import rounded, triangle
+from tnpde.solver.discretisation.tensor.levels import Levels, Tuning
+from tnpde.solver.discretisation.tensor.system import Layout, System
+from tnpde.solver.problems.splitting import AxisForm
+from tnpde.solver.problems.weak_form import WeakForm
+
+_SHARED_SIZE = 400  # past this, axes with one operator but different data get their own meshes
+_MANY, _STAND_INS = 24, 6  # different axes, and those that stand for them in a rehearsal
+
+
+class Hierarchy:
+    """Axes with the same operator hold the same mesh object, and so share all its work."""
+
+    def __init__(self, form: WeakForm, device: torch.device) -> None:
+        self.form, self.device = form, device
+        self.layout = Layout(form, form.box.groups())
+        self.constraints = [form.boundary.constraints([axis]) for axis in range(form.box.dim)]
+        self.tuning = Tuning()
+        self._bases = lru_cache(maxsize=16)(self._basis)
+        self._levels: tuple[tuple[Space, ...], Levels] | None = None
+
+    def start(self, tol: float, earlier: Sequence[Space] = ()) -> list[Space]:
+        """Meshes that see the operator and the boundary data, from those of an ``earlier`` solve
+        if there was one."""
+        form, counts = self.form, Counter(self.layout.axes)
+        depth = -sum(n * own.extremes(trial=0, test=0)[0] for own, n in counts.items())
+        first = {own: k for k, own in enumerate(self.layout.axes)}
+        spaces = {own: self._first_space(own, axis, depth) for own, axis in first.items()}
+        if len(spaces) > _MANY:  # one mesh for all that start alike saves a basis for each
+            alike: dict[Hashable, Space] = {}
+            for own, axis in first.items():
+                if axis in form.box.space:
+                    spaces[own] = alike.setdefault(
+                        (spaces[own], self.constraints[axis]), spaces[own]
+                    )
+        return self.resolving(earlier or [spaces[own] for own in self.layout.axes], form.data, tol)
+
+    def _first_space(self, own: AxisForm, axis: int, depth: float) -> Space:
+        """What the operator alone says: where its layers are, and how short its waves."""
+        if axis not in self.form.box.space:
+            degree = 1 if axis in self.form.box.random else 5
+            return DiscontinuousSpace.first(self.form.box.laws[axis], degree)
+        coupling = (c for _, c, _ in self.form.terms if c is not None and not self.form.separable)
+        parts = (
+            c.partitions[c.axes.index(axis)]
+            for c in set(coupling)
+            if axis in c.axes and len(c.axes) > 1
+        )
+        elements = HpSpace(Partition(degrees=(6,)), tuple({x for p in parts for x in p.corners}))
+        diffusion = max(own.extremes(trial=1, test=1)[0], 1e-300)
+        backward, forward = own.extremes(trial=1, test=0)
+        periodic = axis in self.form.boundary.periodic
+        for side, speed in enumerate((-backward, forward)):
+            if speed > 20 * diffusion and not periodic:
+                elements = elements.graded(side, 8 * diffusion / speed)
+        space: Space = FourierSpace(4, elements) if periodic else elements
+        if self.form.pde.steady and (wavenumber := math.sqrt(max(depth, 0.0) / diffusion)) > 6:
+            if wavenumber > MAX_FEATURES / 2:
+                raise AccuracyError(
+                    f"The reaction makes {wavenumber / 2 / math.pi:.3g} wavelengths along "
+                    f"x{axis}, too many for the limit of {MAX_FEATURES:,} basis functions. Use a "
+                    f"smaller domain."
+                )
+            if periodic and wavenumber < 500:
+                return FourierSpace(math.ceil(wavenumber / 5) + 4, elements)
+            waves = resolve(lambda t: np.cos(np.c_[wavenumber * t, wavenumber * t + 1.5]), 1e-9)
+            space = elements.resolving({waves.partition: waves.coefficients}, 1e-8)
+        return space
+
+    def resolving(
+        self, spaces: Sequence[Space], data: Iterable[Separated], tol: float
+    ) -> list[Space]:
+        """The meshes, refined until they see the given functions."""
+        seen: list[dict[int, tuple[Partition, Tensor]]] = [{} for _ in spaces]
+        for function in data:
+            if not function.is_constant:
+                columns = mode_vectors(function.train)
+                for axis, part, own in zip(
+                    function.axes, function.partitions, columns, strict=True
+                ):
+                    seen[axis][id(own)] = part, own
+
+        def refined(space: Space, axes: list[int]) -> Space:
+            grouped: dict[Partition, list[Tensor]] = {}
+            for part, own in {key: entry for a in axes for key, entry in seen[a].items()}.values():
+                grouped.setdefault(part, []).append(own)
+            joined = {part: triangle(torch.cat(own, 1)) for part, own in grouped.items()}
+            share = math.sqrt(len(spaces) * sum(map(len, grouped.values())) or 1)
+            return space.resolving(joined, max(tol / share, 1e-14)) if joined else space
+
+        result = list(spaces)
+        for space, axes in _families(spaces):
+            common = refined(space, axes)
+            mixed = len({self.layout.axes[axis] for axis in axes}) > 1
+            limit = 2 * refined(space, axes[:1]).size + 20 if mixed else _SHARED_SIZE
+            alone = common.size > max(limit, space.size)
+            if alone:
+                same: dict[tuple[int, ...], Space] = {}
+                for axis in axes:
+                    key = tuple(seen[axis])
+                    result[axis] = same[key] = same.get(key) or refined(space, [axis])
+            else:
+                for axis in axes:
+                    result[axis] = common
+        return result
+
+    def _shortfalls(
+        self, spaces: Sequence[Space], function: Function, tol: float
+    ) -> list[tuple[Space, list[int], Tensor, float]]:
+        """Each mesh, its axes, the function's profile along those, and what it misses of that."""
+        solution = function.train
+        # The terms of an exponential sum have layers that cancel in the total. With dense
+        # bonds it takes rounding to show it, which for a long train costs more than it saves.
+        if solution.terms > 1 and max(solution.ranks) > 1 and len(spaces) <= 100:
+            solution = rounded(solution, tol / 100)
+        columns, families = shared(_unmixed, function.features, mode_vectors(solution)), []
+        for space, axes in _families(spaces):
+            distinct = list({id(columns[axis]): columns[axis] for axis in axes}.values())
+            raw = triangle(torch.cat(distinct, 1)).cpu() / math.sqrt(len(distinct))
+            families.append((space, axes, raw, space.missed(space.enriched(), raw)))
+        return families
+
+    def missed(self, spaces: Sequence[Space], function: Function) -> float:
+        """About what the meshes miss of a solution in the enriched ones."""
+        families = self._shortfalls(spaces, function, 1e-10)
+        return math.sqrt(sum(len(axes) * missed**2 for _, axes, _, missed in families))
+
+    def refined(self, spaces: Sequence[Space], function: Function, tol: float) -> list[Space]:
+        """The meshes, refined where they miss it."""
+        families, result = self._shortfalls(spaces, function, tol), list(spaces)
+        share = tol / math.sqrt(len(spaces))
+        worst = max(missed for *_, missed in families)
+        for space, axes, raw, missed in families:
+            # An axis that is accurate already would only chase its rounding error.
+            if missed >= min(share / 4, worst / 10):
+                better = space.refined(space.enriched(), raw, min(share, worst / 2))
+                for axis in axes:
+                    result[axis] = better
+        return result
+
+    def surrogate(self, spaces: Sequence[Space]) -> "Hierarchy | None":
+        """That of a like problem in which a few axes stand for the many that share their mesh,
+        if there are so many. It needs about the same meshes, and finds them for far less."""
+        axes = list(self.layout.axes)
+        for _, members in _families(spaces):
+            forms = sorted({axes[k] for k in members}, key=lambda own: own.scale)
+            groups = np.array_split(np.array(forms), min(_STAND_INS, len(forms)))
+            stand_in = {own: group[len(group) // 2] for group in groups for own in group}
+            for k in members:
+                axes[k] = stand_in[axes[k]]
+        if not self.form.separable or len(set(self.layout.axes)) <= max(_MANY, 2 * len(set(axes))):
+            return None
+        result = copy(self)
+        result.layout, result._levels = copy(self.layout), None
+        result.layout.axes = axes
+        return result
+
+    def _basis(self, space: Space, constraints: Constraints) -> Basis:
+        if isinstance(space, DiscontinuousSpace):
+            return Plain(space.features(), self.device)
+        return Basis(space.features(), constraints, self.device)
+
+    def system(self, spaces: Sequence[Space]) -> System:
+        keys = list(zip(spaces, self.constraints, strict=True))
+        bases = {key: self._bases(*key) for key in dict.fromkeys(keys)}
+        return System(self.layout, [bases[key] for key in keys])
+
+    def levels(self, spaces: Sequence[Space]) -> Levels:
+        """The systems on these meshes and on their enrichments. The last are kept."""
+        if self._levels is None or self._levels[0] != tuple(spaces):
+            richer = shared(lambda space: space.enriched(), spaces)
+            self._levels = (
+                tuple(spaces),
+                Levels(self.system(spaces), self.system(richer), self.tuning),
+            )
+        return self._levels[1]
+
+
+Spaces = tuple[Hierarchy, Sequence[Space]]
+
+
+def _unmixed(features: Features, vectors: Tensor) -> Tensor:
+    assert isinstance(features, Combination)
+    return features.matrix @ vectors
+
+
+def _families(spaces: Sequence[Space]) -> list[tuple[Space, list[int]]]:
+    families: dict[int, tuple[Space, list[int]]] = {}
+    for axis, space in enumerate(spaces):
+        families.setdefault(id(space), (space, []))[1].append(axis)
+    return list(families.values())

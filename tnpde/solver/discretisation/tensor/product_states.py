@@ -1,0 +1,110 @@
+"""The eigenpairs of a sum of one-axis operators, which are products."""
+
+import heapq
+import math
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tnpde.core.linalg.kronecker import Pencil
+from tnpde.core.tensors.plans import contract, shared
+from tnpde.core.tensors.rounding import rounded
+from tnpde.core.tensors.train import Train
+from tnpde.solver.discretisation.tensor.levels import Levels
+from tnpde.solver.discretisation.tensor.linear import SAFETY
+from tnpde.solver.discretisation.tensor.system import System
+from tnpde.solver.discretisation.tensor.wells import bumps, wells
+
+
+class Pairs(NamedTuple):
+    """Rising eigenvalues, their vectors of norm one, and a relative error of those."""
+
+    values: np.ndarray
+    vectors: list[Train]
+    error: float = 0.0
+    obstacle: str | None = None
+
+
+def _sorted(pencil: Pencil) -> tuple[np.ndarray, Tensor]:
+    values, order = pencil.values.sort()
+    vectors = torch.diag(torch.ones_like(values)) if pencil.vectors is None else pencil.vectors
+    return values.cpu().numpy(), vectors[:, order] / vectors[:, order].norm(dim=0)
+
+
+def _lowest_sums(values: Sequence[np.ndarray]) -> Iterator[tuple[float, dict[int, int]]]:
+    """The sums of one value from each list, rising; each with its indices that are not zero."""
+    queue: list[tuple[float, tuple[int, ...]]] = [(sum(own[0] for own in values), ())]
+    while queue:
+        total, raised = heapq.heappop(queue)
+        indices = {axis: raised.count(axis) for axis in raised}
+        yield total, indices
+        for axis in range(max(raised, default=0), len(values)):
+            if (index := indices.get(axis, 0) + 1) < len(values[axis]):
+                rise = values[axis][index] - values[axis][index - 1]
+                heapq.heappush(queue, (total + rise, (*raised, axis)))
+
+
+def products(system: System, count: int) -> tuple[Pairs, list[dict[int, int]]]:
+    """The lowest eigenpairs of the separable part, and each one's excited axes."""
+    values, vectors = zip(*shared(_sorted, system.pencils), strict=True)
+    sums, indices = zip(*islice(_lowest_sums(values), count), strict=True)
+    ground = shared(lambda own: own[None, :, :1], vectors)
+    trains = [
+        Train.of(
+            [
+                vectors[k][None, :, own[k], None] if k in own else core
+                for k, core in enumerate(ground)
+            ]
+        )
+        for own in indices
+    ]
+    return Pairs(np.array(sums), trains), list(indices)
+
+
+def by_products(levels: Levels, count: int, tol: float) -> Pairs:
+    """A separable operator's pairs. Their error is the sum in squares of the axes' errors."""
+    pairs, indices = products(levels.fine, count)
+
+    def errors(embedding: Tensor, coarse: Pencil, fine: Pencil) -> np.ndarray:
+        (_, rough), (values, exact) = _sorted(coarse), _sorted(fine)
+        rough, result = embedding[: len(exact), : len(rough)] @ rough, np.ones(len(values))
+        for k in range(min(count, rough.shape[1])):
+            same = np.flatnonzero(
+                abs(values - values[k])[: rough.shape[1]] <= tol * np.ptp(values[: k + 3])
+            )
+            span = rough[:, same.tolist()]
+            result[k] = float((exact[:, k] - span @ (exact[:, k] @ span)).norm())
+        return result
+
+    each = shared(errors, levels.embeddings, levels.coarse.pencils, levels.fine.pencils)
+    gap = max(math.hypot(*(row[own.get(k, 0)] for k, row in enumerate(each))) for own in indices)
+    return pairs._replace(error=SAFETY * gap + 1e-15 * len(each) ** 0.5)
+
+
+def ritz_vectors(system: System, count: int) -> list[Train]:
+    """Rough lowest eigenvectors of the whole operator, from the span of many products and of the
+    states in its wells. Sweeps only descend, so they then skip no level that this span shows."""
+    work = sum(core.left * core.right for core in system.operator)
+    size = max(2 * count, int(np.clip((2e8 / work) ** 0.5, 40, 500)))
+    states = products(system, size)[0].vectors + bumps(system, wells(system.form)[0])
+    basis = Train.stack(states)
+    gram, matrix = 1.0, basis.log_weights.new_ones(len(states), len(states), 1, 1)
+    for core, own in zip(basis.cores, system.operator, strict=True):
+        factors, index = core[:, 0, :, 0].unique(dim=0, return_inverse=True)
+        gram = gram * (factors @ factors.T)[index][:, index]
+        whole = own.dense(torch.diag(core.new_ones(core.shape[2])))
+        blocks = contract("am,pmnq,bn->abpq", factors, whole, factors)
+        rows = zip(matrix, index.tolist(), strict=True)
+        matrix = torch.stack([row @ blocks[k, index] for row, k in rows])
+    sizes, axes = torch.linalg.eigh(gram)
+    frame = (axes * sizes.abs().rsqrt())[:, sizes > 1e-6]
+    weights = frame @ torch.linalg.eigh(frame.T @ matrix[:, :, 0, 0] @ frame)[1][:, :count]
+    vectors = []
+    for own in weights.T:
+        signed = Train((basis.cores[0] * own[:, None, None, None], *basis.cores[1:]), 0 * own)
+        vectors.append(rounded(signed.selected(own.abs().argsort()[-100:]), 0.02))
+    return vectors

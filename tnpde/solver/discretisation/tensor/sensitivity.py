@@ -1,0 +1,77 @@
+"""How errors in the data, and rounding errors, carry over into a solution."""
+
+import math
+from typing import NamedTuple
+
+from tnpde.core.functions.separated import Separated
+from tnpde.solver.discretisation.tensor.system import System
+from tnpde.solver.problems.weak_form import WeakForm
+
+
+class Sensitivity(NamedTuple):
+    """Relative errors that no refinement of the space removes."""
+
+    source: float
+    operator: float  # from the coefficients and the boundary data
+    culprit: str  # the field that contributes most to that
+    rounding: float
+
+    @property
+    def total(self) -> float:
+        return self.source + self.operator + self.rounding
+
+
+def _ratio(log_a: float, log_b: float) -> float:
+    return 0.0 if log_a == -math.inf else math.exp(min(log_a - log_b, 300.0))
+
+
+def sensitivity(
+    system: System, source: Separated, log_norm: float, duration: float = math.inf
+) -> Sensitivity:
+    """For the solution of that log norm in a system, after data have acted for a ``duration``.
+
+    The norm of the inverse is exact for a symmetric separable operator. For another it is
+    estimated from the separable part and from how much the solution amplifies the source.
+    """
+    form, spectrum = system.form, system.spectrum
+    size = _ratio(source.log_norm, log_norm)  # ‖g‖ / ‖u‖
+    if form.separable and form.symmetric and (form.pde.steady or spectrum.lowest > 0):
+        gain = 1 / max(spectrum.gap, 1e-300)
+    else:
+        seen = 1 / size if size and not form.boundary.has_data else 0.0
+        contrast = 1.0 if form.separable else math.sqrt(form.contrast)
+        gain = max(
+            seen, contrast / max(spectrum.lowest, min(spectrum.spacing, spectrum.highest) / 10)
+        )
+    gain = min(gain, duration) if form.pde.steady or spectrum.lowest > 0 else duration
+    condition = max(1.0, gain * spectrum.scale)
+    errors = [(form.worst[0] * condition * math.sqrt(form.contrast), form.worst[1])]
+    for traces, is_flux in ((form.values, False), (form.fluxes, True)):
+        for function, faces, name in traces:
+            effect = sum(gain / form.box.lengths[face.axis] for face in faces) if is_flux else 1.0
+            errors.append((function.error * effect * _ratio(function.log_norm, log_norm), name))
+    rounding = 4e-16 * (condition + gain * size + math.sqrt(form.box.dim))
+    return Sensitivity(
+        source.error * size * gain, sum(e for e, _ in errors), max(errors)[1], rounding
+    )
+
+
+def data_size(form: WeakForm, source: Separated) -> tuple[float, float, float]:
+    """The log of the summed norms of the source and the fluxes; and over that sum, their net
+    inflow and their errors."""
+    parts = [(source, 1.0)]
+    for function, faces, _ in form.fluxes:
+        parts += [(function.fixed(*face), 1 / form.box.lengths[face.axis]) for face in faces]
+    top = max(part.log_norm for part, _ in parts)
+    sizes = [weight * _ratio(part.log_norm, top) for part, weight in parts]
+    inflow = sum(weight * part.scaled(log=-top).mean() for part, weight in parts)
+    error = sum(size * part.error for size, (part, _) in zip(sizes, parts, strict=True))
+    return top + math.log(sum(sizes)), inflow / sum(sizes), error / sum(sizes)
+
+
+def no_solution(excess: float) -> ValueError:
+    return ValueError(
+        f"The problem has no solution: with only Neumann and periodic conditions and no reaction, "
+        f"the source must be compatible with the boundary fluxes, but it is too large by the "
+        f"constant {excess:.6g}. Subtract that, or fix u on a face."
+    )

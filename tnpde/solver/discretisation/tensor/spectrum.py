@@ -1,0 +1,78 @@
+"""What the separable part of a system says about its spectrum."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from tnpde.core.linalg.exponential_sums import TimeRule
+from tnpde.core.linalg.kronecker import Pencil
+from tnpde.solver.problems.splitting import AxisForm
+from tnpde.solver.problems.weak_form import WeakForm
+
+_MAX_SUMS = 200_000
+
+
+class Spectrum:
+    """The eigenvalues of a Kronecker sum are all the sums of one eigenvalue from each site.
+
+    These are of the symmetric part, and leave out the constants of a floating problem.
+    """
+
+    def __init__(self, form: WeakForm, axes: Sequence[AxisForm], pencils: Sequence[Pencil]) -> None:
+        self.form, self.counts = form, Counter(pencils)
+        self.values = {p: np.sort(p.values.cpu().numpy()) for p in self.counts}
+        self.lowest = sum(n * self.values[p][0] for p, n in self.counts.items())
+        self.highest = sum(n * abs(self.values[p]).max() for p, n in self.counts.items())
+        spatial = [self.values[p] for p in set(pencils[: len(form.box.space)])]
+        self.spacing = min(np.ptp(values[:3]) or math.inf for values in spatial)
+        if self.form.constant_null_space and self.form.symmetric:
+            self.lowest = min(values[1] for values in spatial)
+        # The size of what cancels in an eigenvalue near zero.
+        self.scale = sum(n * abs(self.values[p][0]) for p, n in self.counts.items())
+        if self.lowest < self.spacing:
+            self.scale += sum(
+                abs(weight) for axis in axes for weight, _, (f,) in axis.terms if not f.test
+            )
+
+    @cached_property
+    def gap(self) -> float:
+        """The distance from zero to the nearest eigenvalue."""
+        if self.lowest > 0:
+            return self.lowest
+        sums, nearest = np.array([self.lowest]), math.inf
+        for pencil, count in self.counts.items():
+            rises = self.values[pencil] - self.values[pencil][0]
+            for _ in range(count):
+                sums = (sums[:, None] + rises[rises < self.spacing - 2 * self.lowest]).ravel()
+                nearest = min(nearest, abs(sums).min())
+                sums = sums[sums < 0]
+                keys = np.round(sums / self.lowest, 14)  # equal axes give each sum many times
+                sums = sums[np.unique(keys, return_index=True)[1]][:_MAX_SUMS]
+                if not len(sums):
+                    return nearest
+        return nearest
+
+    @property
+    def skewness(self) -> float:
+        return 0.0 if self.form.symmetric else max(pencil.skewness for pencil in self.counts)
+
+    @cached_property
+    def decay(self) -> float:
+        """A rate at which ``exp(-t L)`` decays in the end, or zero if it is not seen to."""
+        if self.form.symmetric:
+            return max(self.lowest, 0.0)
+        if self.form.constant_null_space:
+            return 0.0
+        if self.lowest > 1e-3 * self.spacing:
+            return self.lowest
+        real = sum(n * float(p.schur[0].diagonal().real.min()) for p, n in self.counts.items())
+        return real / 4 if real > 1e-6 * self.spacing else 0.0
+
+    def times(self, tol: float, density: float) -> TimeRule:
+        """The times of an exponential sum that is accurate to ``tol`` on the whole spectrum."""
+        return TimeRule.between(
+            math.sqrt(tol) / self.highest, math.log(4 / tol) / self.decay, density
+        )

@@ -1,0 +1,71 @@
+"""Any system's solution, by the alternating solver."""
+
+import math
+from collections.abc import Sequence
+
+from tnpde.core.limits import Deadline
+from tnpde.core.linalg import amen
+from tnpde.core.linalg.amen import LinearSystem, Outcome
+from tnpde.core.tensors.norms import log_norm
+from tnpde.core.tensors.rounding import rounded
+from tnpde.core.tensors.train import Train
+from tnpde.solver.discretisation.tensor.system import Load, System
+
+STRONG_ADVECTION = 8.0  # beyond it, iterations cost more than the triangular solves that save them
+
+
+def equations(system: System, load: Load) -> LinearSystem:
+    """A system's equations, with the preconditioner that suits its operator."""
+    form, spectrum = system.form, system.spectrum
+    skew = form.box.timed or spectrum.skewness > STRONG_ADVECTION
+    exact = form.separable and not form.constant_null_space and (form.symmetric or skew)
+    contrast = 1.0 if form.separable else form.contrast
+    if (
+        not exact
+        and spectrum.lowest < spectrum.spacing / 10
+        and form.pde.steady
+        and not form.constant_null_space
+    ):
+        contrast *= 100  # near a singular operator, a small difference is a large one
+    floor = (
+        system.layout.anchor / 1e3
+        if form.constant_null_space
+        else 1e-10 * spectrum.spacing * (not exact)
+    )
+    volume, lift = load
+    own = floor, None if exact else contrast, skew, 0.5 if form.high_rank else 0.25
+    return LinearSystem(system.operator, system.pencils, volume, lift, *own)
+
+
+def first_guess(system: System, load: Load) -> Train:
+    """A train of low rank that has the shape of the data and about the size of the solution."""
+    size = max(abs(system.spectrum.lowest), min(system.spectrum.spacing, system.spectrum.highest))
+    parts = [train.scaled(1 / size) for train in load.volume]
+    parts += [] if load.lift is None else [system.free_part(load.lift)]
+    low = [8] * len(system.bases)
+    return rounded(Train.stack([rounded(part, 1e-3, low) for part in parts]), 1e-3, low)
+
+
+def solve_system(
+    system: System,
+    load: Load,
+    guess: Train,
+    tol: float,
+    max_rank: int,
+    deadline: Deadline,
+    near: float = 1.0,
+) -> Outcome:
+    """The solution's coefficients in all the basis functions, boundary values included."""
+    max_ranks: Sequence[int] = [max_rank] * (len(system.bases) - 1)
+    for _ in range(2):
+        outcome = amen.solve(equations(system, load), guess, tol, max_ranks, deadline, near=near)
+        whole = system.padded(outcome.train)
+        if load.lift is None:
+            return outcome._replace(train=whole)
+        # The free part may be larger than the solution, and must then be the more accurate.
+        whole, guess = rounded(Train.stack([whole, load.lift])), outcome.train
+        growth = math.exp(min(50.0, log_norm(guess) - log_norm(whole)))
+        if growth < 3 or outcome.obstacle:
+            break
+        tol = max(tol / growth, 1e-15)
+    return Outcome(whole, outcome.error * growth, outcome.obstacle)

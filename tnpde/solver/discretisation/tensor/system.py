@@ -1,0 +1,271 @@
+"""A weak form on one tensor product space: its matrices, its loads and its boundary values."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cached_property, lru_cache, partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tnpde.core.functions.function import Function
+from tnpde.core.functions.grouping import Site, grouped
+from tnpde.core.functions.separated import Separated
+from tnpde.core.limits import MAX_OPERATOR_BYTES, AccuracyError
+from tnpde.core.linalg.kronecker import Pencil, ShiftedPencil
+from tnpde.core.spaces.basis import Basis
+from tnpde.core.spaces.box import Face, Groups
+from tnpde.core.tensors.mpo import SparseCore
+from tnpde.core.tensors.plans import shared
+from tnpde.core.tensors.rounding import rounded, rounded_sum
+from tnpde.core.tensors.train import Train, on_mode, telescoped
+from tnpde.solver.discretisation.tensor.assembly import Label, assemble, pattern, site_matrix
+from tnpde.solver.discretisation.tensor.spectrum import Spectrum
+from tnpde.solver.problems.splitting import AxisForm, split
+from tnpde.solver.problems.traces import Trace
+from tnpde.solver.problems.weak_form import MEAN, Factor, WeakForm, WeakTerm
+
+Around = tuple[list[Tensor], list[Tensor]]  # a function's cores before a face, and after it
+
+
+class Layout:
+    """What a weak form's systems on the same groups of axes have in common."""
+
+    def __init__(self, form: WeakForm, groups: Groups) -> None:
+        self.form, self.groups = form, groups
+        self.axes = split(form)
+
+    @cached_property
+    def anchor(self) -> float:
+        """For a floating problem, the eigenvalue that constants are given: about the next one."""
+        sizes = (
+            sum(w * (c.mean() if c else 1) for w, c, (factor,) in axis.terms if factor.test)
+            for axis in set(self.axes[: len(self.form.box.space)])
+        )
+        return math.pi**2 * min(sizes)
+
+    @cached_property
+    def pattern(self) -> list[SparseCore]:
+        terms = list(self.form.terms)
+        if self.form.constant_null_space:
+            means = tuple(Factor(axis, side=MEAN) for axis in self.form.box.space)
+            terms.append(WeakTerm(self.anchor, None, means))
+        return pattern(terms, self.groups)
+
+
+class Load(NamedTuple):
+    """The right side on the free functions is ``volume - operator @ lift``."""
+
+    volume: list[Train]
+    lift: Train | None
+
+
+class System:
+    """The Galerkin equations of a layout in the given bases, one for each group."""
+
+    def __init__(self, layout: Layout, bases: Sequence[Basis]) -> None:
+        self.layout, self.form, self.groups = layout, layout.form, layout.groups
+        self.bases = tuple(bases)
+        self.free = tuple(basis.free for basis in bases)
+        self.like = bases[0].matrix
+
+    @cached_property
+    def operator(self) -> list[SparseCore]:
+        """The whole operator. In a floating problem, constants get the eigenvalue ``anchor``."""
+        return assemble(self.layout.pattern, self.bases, self.bases, self.like)
+
+    @cached_property
+    def pencils(self) -> list[Pencil]:
+        """The separable part of the operator on each site's free functions."""
+        forms: dict[tuple[AxisForm, ...], tuple[AxisForm, ...]] = {}
+        keys = (tuple(self.layout.axes[axis] for axis in group) for group in self.groups)
+        sites = [forms.setdefault(key, key) for key in keys]
+        _check_memory(set(zip(sites, self.bases, strict=True)))
+        return shared(site_pencil, sites, self.bases)
+
+    @cached_property
+    def spectrum(self) -> Spectrum:
+        return Spectrum(self.form, self.layout.axes, self.pencils)
+
+    def function(self, train: Train) -> Function:
+        """The function with these coefficients, of the free functions or of all."""
+        return Function(self.form.box, self.bases, self.padded(train), self.groups)
+
+    def padded(self, train: Train) -> Train:
+        def pad(core: Tensor, basis: Basis) -> Tensor:
+            missing = basis.size - core.shape[2]
+            return torch.nn.functional.pad(core, (0, 0, 0, missing)) if missing else core
+
+        return Train(tuple(shared(pad, train.cores, self.bases)), train.log_weights)
+
+    def free_part(self, train: Train) -> Train:
+        cores = shared(lambda core, basis: core[:, :, : basis.free], train.cores, self.bases)
+        return Train(tuple(cores), train.log_weights)
+
+    def _sites(self, function: Separated) -> tuple[list[Site], Tensor]:
+        return grouped(function.to(self.like.device), self.groups)
+
+    def projected(self, function: Separated) -> Train:
+        """The L2 projection of a function onto all the basis functions."""
+        sites, log_weights = self._sites(function)
+        return Train(tuple(shared(_projected, sites, self.bases)), log_weights)
+
+    def load(self, source: Separated) -> Load:
+        """For a source that has the operator's sign."""
+        volume = [] if source.is_zero else [self.free_part(self.projected(source))]
+        return Load(volume + self._fluxes, self._lift)
+
+    def guess(self, function: Separated) -> Train:
+        """The coefficients of the free functions, for a function near the solution."""
+        sites, log_weights = self._sites(function)
+        return self.free_part(Train(tuple(self._interior(self._layers, sites)[0]), log_weights))
+
+    def _extensions(self, width: float) -> list[dict[Face, Tensor]]:
+        return shared(lambda basis: basis.extensions(width), self.bases)
+
+    @cached_property
+    def _layers(self) -> list[dict[Face, Tensor]]:
+        # Layers this thin leave the rest of the solution about as large as the whole of it. With
+        # wide ones the two could differ by a factor that is exponential in the dimension.
+        return self._extensions(1 / (4 * len(self.form.box.space)))
+
+    def _interior(self, extensions: list[dict[Face, Tensor]], sites: Sequence[Site]) -> Around:
+        """Each site less its boundary layers, and with them: an interpolant at the fixed faces."""
+
+        def both(site: Site, basis: Basis, own: dict[Face, Tensor]) -> tuple[Tensor, Tensor]:
+            inside = _projected(site, basis)
+            layers = _on_faces(site, basis, own, inside)
+            inside = inside - layers
+            inside[:, :, basis.free :] = 0
+            return inside, inside + layers
+
+        inside, whole = zip(*shared(both, sites, self.bases, extensions), strict=True)
+        return list(inside), list(whole)
+
+    def _over_faces(
+        self,
+        trace: Trace,
+        matrix: Callable[[int, Face], Tensor],
+        around: Callable[[Sequence[Site]], Around],
+    ) -> Train:
+        """``Σ_faces before ⊗ (matrix @ trace) ⊗ after``, at twice the ranks of the data."""
+        sites, log_weights = self._sites(trace.function)
+        before, after = around(sites)
+        faces, at = set(trace.faces), []
+        for k, group in enumerate(self.groups):
+            own = (Face(j, s) for j, axis in enumerate(group) for s in (0, 1) if (axis, s) in faces)
+            matrices = {face: matrix(k, face) for face in own}
+            at.append(_on_faces(sites[k], self.bases[k], matrices, before[k]))
+        return rounded(Train(tuple(telescoped(before, at, after)), log_weights))
+
+    @cached_property
+    def _lift(self) -> Train | None:
+        """A function with the Dirichlet data.
+
+        The transfinite interpolant with the thinnest layers has them: where two faces disagree
+        along an edge, the jump is as sharp as the space allows. The free part of a smooth
+        interpolant is added, which changes no boundary value and keeps the load moderate.
+        """
+
+        def interpolant(extensions: list[dict[Face, Tensor]]) -> Train:
+            around = partial(self._interior, extensions)
+            parts = [self._over_faces(t, lambda k, f: extensions[k][f], around) for t in traces]
+            return _summed(parts, traces)
+
+        if not (traces := self.form.values):
+            return None
+        smooth = self.padded(self.free_part(interpolant(self._layers)))
+        return _summed([interpolant(self._extensions(0.0)), smooth], traces)
+
+    @cached_property
+    def _fluxes(self) -> list[Train]:
+        return self.flux_loads(self.form.fluxes)
+
+    def flux_loads(self, traces: list[Trace]) -> list[Train]:
+        def functional(k: int, face: Face) -> Tensor:
+            return self.bases[k].trace(face).T / self.form.box.lengths[self.groups[k][face.axis]]
+
+        def around(sites: Sequence[Site]) -> Around:
+            cores = shared(_projected, sites, self.bases)
+            return cores, cores
+
+        parts = [self._over_faces(trace, functional, around) for trace in traces]
+        return [self.free_part(_summed(parts, traces))] if parts else []
+
+
+def _summed(parts: list[Train], traces: list[Trace]) -> Train:
+    """The sum of the faces' parts, whose ranks only collapse above the errors of their data."""
+    return rounded_sum(parts, max(1e-14, min(trace.function.error for trace in traces) / 2))
+
+
+def _projected(site: Site, basis: Basis) -> Tensor:
+    return on_mode(basis.coefficients.flatten(0, -2).T, site.coefficients(basis.partitions))
+
+
+def _on_faces(site: Site, basis: Basis, matrices: dict[Face, Tensor], like: Tensor) -> Tensor:
+    """The sum of a matrix applied to each of a site's traces."""
+    total = torch.zeros_like(like)
+    for face, matrix in matrices.items():
+        total += on_mode(matrix, site.coefficients(basis.partitions, face))
+    return total
+
+
+def _check_memory(sites: set[tuple[tuple[AxisForm, ...], Basis]]) -> None:
+    """An operator with a varying coefficient keeps its own matrix and eigenvectors."""
+    sizes = [
+        16 * basis.free**2
+        for forms, basis in sites
+        if any(term.coefficient is not None for form in forms for term in form.terms)
+    ]
+    if sum(sizes) > MAX_OPERATOR_BYTES:
+        raise AccuracyError(
+            f"The matrices of {len(sizes):,} axes with different varying coefficients need "
+            f"{sum(sizes) / 2**30:.3g} GiB, past the memory limit of "
+            f"{MAX_OPERATOR_BYTES / 2**30:g} GiB. Loosen tol, or give more axes the same operator."
+        )
+
+
+@lru_cache(maxsize=32)
+def _plain_matrix(factors: tuple[Factor, ...], basis: Basis) -> Tensor:
+    """That of a constant coefficient, which all axes with this basis share."""
+    return site_matrix(Label(None, factors), basis, basis, basis.matrix)[0, :, :, 0]
+
+
+@lru_cache(maxsize=16)
+def _laplacian(basis: Basis) -> Pencil:
+    return Pencil(_plain_matrix((Factor(0, 1, 1),), basis)[: basis.free, : basis.free])
+
+
+def site_pencil(forms: Sequence[AxisForm], basis: Basis) -> Pencil:
+    """The one-axis operators of a group, on the free functions of its basis."""
+
+    def matrix(terms: list[WeakTerm]) -> Tensor:
+        total = basis.matrix.new_zeros(basis.size, basis.size)
+        for weight, _, factors in (term for term in terms if term.coefficient is None):
+            total.add_(_plain_matrix(factors, basis), alpha=weight)
+        if varying := [term for term in terms if term.coefficient is not None]:
+            whole = pattern(varying, (tuple(range(basis.dim)),))
+            for block in assemble(whole, [basis], [basis], basis.matrix)[0].blocks:
+                total.add_(block.entry[0, :, :, 0], alpha=block.weight)
+        return total[: basis.free, : basis.free]
+
+    terms = [term.moved(axis) for axis, form in enumerate(forms) for term in form.terms]
+    weight = forms[0].weight if len(forms) == 1 else None
+    orders = [term.factors[0][1:] if term.coefficient is None else None for term in terms]
+    second, zeroth = (1, 1, None), (0, 0, None)
+    if basis.dim == 1 and weight is None and second in orders and set(orders) <= {second, zeroth}:
+        sums = (
+            sum(t.weight for t, o in zip(terms, orders, strict=True) if o == own)
+            for own in (second, zeroth)
+        )
+        return ShiftedPencil(_laplacian(basis), *sums)
+    if weight is None:
+        return Pencil(matrix(terms))
+    if torch.linalg.cholesky_ex(mass := matrix([weight])).info:
+        raise AccuracyError(
+            "The diffusion varies over too many orders of magnitude: where it is least, it drowns "
+            "in the rounding error of its largest values. Narrow it, or truncate its law."
+        )
+    return Pencil(matrix(terms), mass)

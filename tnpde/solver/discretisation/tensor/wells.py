@@ -1,0 +1,52 @@
+"""States that sit in the wells of a coupled reaction, which the separable part averages away."""
+
+import numpy as np
+import torch
+
+from tnpde.core.functions.separated import Separated
+from tnpde.core.spaces import legendre
+from tnpde.core.spaces.laws import quantiles
+from tnpde.core.spaces.search import local_maxima, scatter
+from tnpde.core.tensors.train import Train
+from tnpde.solver.discretisation.tensor.system import System
+from tnpde.solver.problems.weak_form import WeakForm
+
+_WIDTHS = 0.2 * 0.4 ** np.arange(7)  # in the unit box
+
+
+def wells(form: WeakForm) -> tuple[np.ndarray, float]:
+    """Some local minima ``(N, d)`` of the reaction, and its least value. A sum of one-axis
+    reactions needs none."""
+    box, parts = form.box, [part for part in form.pde.parts if part.trial is None]
+    if not any(len(term.axes) > 1 and term.factors[0][1:] == (0, 0, None) for term in form.terms):
+        return np.empty((0, box.dim)), 0.0
+
+    def depth(shares: np.ndarray) -> np.ndarray:
+        unit = quantiles(box.laws, shares)
+        values = [p.scale * p.field.sample(unit[:, list(p.field.axes)], False) for p in parts]
+        return -np.sum(values, 0)
+
+    points = [scatter(np.random.default_rng(0), 2000, box.dim)]
+    for field in (part.field for part in parts if not box.random):
+        points.append(np.full((len(hints := field.hints()), box.dim), 0.5))
+        points[-1][:, list(field.axes)] = hints
+    found = local_maxima(depth, np.concatenate(points), 12, rounds=6, inset=1e-3)
+    found = found[np.unique(found.round(2), axis=0, return_index=True)[1]]
+    return found, -float(np.nan_to_num(depth(found)).max())
+
+
+def bumps(system: System, centres: np.ndarray) -> list[Train]:
+    """Gaussians in space of several widths, of norm one on the free functions."""
+    space, partitions = system.form.box.space, [basis.partitions[0] for basis in system.bases]
+    trains = []
+    for centre in centres:
+        for width in _WIDTHS:
+            cores = []
+            for axis, part in enumerate(partitions):
+                distances = (part.rule[0] - centre[axis]) / width * (axis in space)
+                values = torch.from_numpy(np.exp(-(distances**2) / 2) + 1e-100)
+                cores.append((legendre.analysis(part) @ values)[None, :, None])
+            whole = Separated(tuple(range(len(cores))), tuple(partitions), Train.of(cores))
+            own = system.free_part(system.projected(whole)).balanced()
+            trains.append(Train(own.cores, torch.zeros_like(own.log_weights)))
+    return trains

@@ -1,1 +1,0 @@
-"""What is built on linear solves: time, eigenvalues, semilinear terms and gradients."""

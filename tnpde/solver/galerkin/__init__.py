@@ -1,1 +1,0 @@
-"""Galerkin solvers, their refinement and their error estimate."""
