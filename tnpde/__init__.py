@@ -13,14 +13,16 @@ from tnpde.core.spaces.grids import Grid
 from tnpde.core.spaces.parameters import Parameters
 from tnpde.io.files import Checkpoint, load, save
 from tnpde.io.plots import plot
-from tnpde.solver.algorithms.time.trajectory import Trajectory
-from tnpde.solver.api.evolve import eigs, evolve
+from tnpde.solver.api.eigs import eigs
+from tnpde.solver.api.evolve import evolve
 from tnpde.solver.api.fit import fit
-from tnpde.solver.api.green import Green
+from tnpde.solver.api.green import Green, green
+from tnpde.solver.api.learn import learn
 from tnpde.solver.api.methods import Galerkin, Method
 from tnpde.solver.api.natural_gradient import NaturalGradient
-from tnpde.solver.api.solve import green, learn, solve
+from tnpde.solver.api.solve import solve
 from tnpde.solver.api.train import Training, train
+from tnpde.solver.api.trajectory import Trajectory
 from tnpde.solver.discretisation.fitted.families import Neural
 from tnpde.solver.learning.heads import Alternating
 from tnpde.solver.learning.loop import History

@@ -51,7 +51,7 @@ def peer(pde, exact, source, activation, seconds):
     geometry = dde.geometry.Hypercube(box.low, box.high)
     network = dde.nn.FNN([box.dim, 32, 32, 32, 1], activation, "Glorot normal")
     conditions = []
-    if pde.boundary.has_data:
+    if pde.equation.boundary.has_data:
         conditions.append(
             dde.icbc.DirichletBC(
                 geometry, lambda x: numeric(exact, box)(x)[:, None], lambda x, on: on

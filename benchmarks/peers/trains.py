@@ -20,14 +20,14 @@ from benchmarks.catalogue import stationary as catalogue
 from benchmarks.catalogue.references import torsion, true_error
 from benchmarks.reports.figures import front, panels, save
 from benchmarks.reports.table import header, row, timed, wanted
+from tnpde.core.context import Context
 from tnpde.core.fields.cross import Request
 from tnpde.core.fields.field import as_field
-from tnpde.core.limits import Deadline
 from tnpde.core.spaces.hp import HpSpace
 from tnpde.core.spaces.partition import Partition
 from tnpde.core.tensors.rounding import rounded
 from tnpde.core.tensors.train import Train
-from tnpde.solver.discretisation.tensor.linear import Solver
+from tnpde.solver.discretisation.tensor.tensor_product import TensorProduct
 
 PATIENCE = 30  # seconds for one of the peer's runs
 
@@ -50,7 +50,7 @@ def graded(degree, levels):
 def _peer(job, mesh, eps, preconditioner, results):
     pde, source, exact = JOBS[job][0]()[:3]
     start = time.perf_counter()
-    solver = Solver(pde, 1e-10, None, torch.device("cpu"), 0, Deadline())
+    solver = TensorProduct(pde.equation, 1e-10, Context())
     system = solver.hierarchy.system([graded(*mesh)] * pde.box.dim)
     (load,) = system.load(as_field(source, pde.box, "g").separated(Request())).volume
     cores, log_scale = rounded(load, 1e-13).plain()

@@ -1,7 +1,6 @@
 """The limits within which tnpde works, and the error that it raises at one."""
 
 import math
-import time
 from typing import Any, Self
 
 MAX_DIMENSION = 10_000
@@ -17,19 +16,45 @@ MIN_TOLERANCE = 1e-13  # what float64 leaves after a solve
 
 
 class AccuracyError(RuntimeError):
-    """The tolerance was not met. ``best`` is the best result so far, or None."""
+    """The tolerance was not met.
+
+    Attributes
+    ----------
+    cause : str
+        What was in the way, followed by any remedy that is particular to it.
+    best
+        The most accurate result so far, or None.
+
+    Examples
+    --------
+    >>> try:
+    ...     tn.solve(tn.PDE(tn.Box([(0, 1)])), 1, tol=1e-20)
+    ... except tn.AccuracyError as error:
+    ...     print(round(error.best([[0.5]]).item(), 6))
+    0.125
+    """
 
     def __init__(self, message: str, best: Any = None) -> None:
         super().__init__(message)
-        self.best, self.cause = best, message.rstrip(".")
+        self.best, self.cause = best, message[:1].lower() + message[1:].rstrip(".")
+
+    @classmethod
+    def because(cls, cause: str, best: Any = None) -> Self:
+        """The error for a cause that is given as a clause."""
+        return cls(f"{cause[0].upper()}{cause[1:]}.", best)
 
     @classmethod
     def missed(cls, estimate: float, tol: float, cause: str, best: Any = None) -> Self:
-        """``cause`` says what was in the way, and then the remedy."""
-        if math.isfinite(estimate):
-            error = cls(f"Estimated error {estimate:.1e} exceeds tol={tol:g}: {cause}.", best)
-        else:
+        """The same, with the estimate that was reached and the tolerance that it would meet."""
+        if not math.isfinite(estimate):
             error = cls(f"tol={tol:g} was not reached: {cause}.", best)
+        else:
+            remedy = f" To accept that error, loosen tol to {2 * estimate:.0e}." * bool(
+                estimate < 0.2
+            )
+            error = cls(
+                f"Estimated error {estimate:.1e} exceeds tol={tol:g}: {cause}.{remedy}", best
+            )
         error.cause = cause
         return error
 
@@ -38,29 +63,13 @@ class RoughData(AccuracyError):
     """A field has no train of low rank within the tolerance."""
 
 
+class OutOfTime(AccuracyError):
+    """The time limit ran out."""
+
+
 def check_tol(tol: Any) -> float:
     if isinstance(tol, bool | str) or not hasattr(tol, "__float__"):
         raise TypeError(f"tol must be a number, not {tol!r}.")
     if not 0 < float(tol) < 1:
         raise ValueError(f"tol is a relative error and must lie between 0 and 1, but is {tol}.")
     return float(tol)
-
-
-class Deadline:
-    """The wall-clock time left to one call."""
-
-    def __init__(self, seconds: float = math.inf) -> None:
-        self.seconds = seconds
-        self._end = time.monotonic() + seconds
-
-    @property
-    def passed(self) -> bool:
-        return time.monotonic() > self._end
-
-    @property
-    def left(self) -> float:
-        return self._end - time.monotonic()
-
-    @property
-    def complaint(self) -> str:
-        return f"time_limit={self.seconds:g} s ran out. Raise time_limit or loosen tol"

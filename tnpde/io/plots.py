@@ -11,8 +11,9 @@ import torch
 from tnpde.core.functions.function import Function
 from tnpde.core.limits import AccuracyError
 from tnpde.io.views import View, values_of, view_of
-from tnpde.solver.algorithms.time.trajectory import Trajectory
+from tnpde.solver.algorithms.time.on_box import BlurredEvolution
 from tnpde.solver.api.green import Green
+from tnpde.solver.api.trajectory import Trajectory
 from tnpde.solver.learning.loop import History
 
 _NAMES = {
@@ -116,10 +117,10 @@ def _of_function(u: Function, kinds: Any, axes: Any, at: Any) -> Any:
 
 
 def _of_trajectory(trajectory: Trajectory, axes: Any, at: Any) -> Any:
-    states = {}
+    states, rough = {}, isinstance(trajectory._propagator, BlurredEvolution)
     for time in trajectory.t_end * np.array([0, 0.1, 0.4, 1]):
         try:
-            u = trajectory.value(float(time)) if time or not trajectory.rough else None
+            u = trajectory.at(time).detach() if time or not rough else None
         except AccuracyError as error:  # as where the solution passes through zero
             u = error.best
         if u is not None:
@@ -148,7 +149,7 @@ def _of_green(green: Green, axes: Any, at: Any) -> Any:
         + box.lengths * 0.0625 * (1 + 1 / 3 * np.arange(box.dim) % 1) / max(1, box.dim / 4) ** 0.5
     )
     source = np.minimum(source, box.high - box.lengths / 50)
-    rough = green if hasattr(green, "model") else green.loosened(1e-2)
+    rough = green if hasattr(green, "model") else green.with_tol(1e-2)
 
     def values(points: np.ndarray) -> np.ndarray:
         inner = np.clip(points, box.low + box.lengths / 500, box.high - box.lengths / 500)

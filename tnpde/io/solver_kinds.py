@@ -1,70 +1,101 @@
 """How PDEs, Green's functions, trajectories and training state are taken apart and rebuilt."""
 
 from dataclasses import fields
-from functools import partial
 from typing import Any
 
 import torch
 
-from tnpde.core.limits import AccuracyError
-from tnpde.core.spaces.fem.mesh import Mesh
+from tnpde.core.context import Context
+from tnpde.core.fields.blurred import Blurred
+from tnpde.core.fields.field import Field
 from tnpde.core.spaces.hp import DiscontinuousSpace, FourierSpace, HpSpace
 from tnpde.io.records import Kind, kind
-from tnpde.solver.algorithms.adjoint import Bindings
-from tnpde.solver.algorithms.rough import Blurred, Successive
 from tnpde.solver.algorithms.time.marching import State, TimeStep
-from tnpde.solver.algorithms.time.slabs import Slab
-from tnpde.solver.algorithms.time.trajectory import MeshTrajectory, Trajectory
-from tnpde.solver.api.green import Green, LearnedGreen
+from tnpde.solver.algorithms.time.on_box import BlurredEvolution, BoxEvolution
+from tnpde.solver.api.bindings import Bindings
+from tnpde.solver.api.green import Green
+from tnpde.solver.api.learn import LearnedGreen
 from tnpde.solver.api.methods import Galerkin, Prepared
 from tnpde.solver.api.natural_gradient import NaturalGradient
+from tnpde.solver.api.trajectory import Trajectory
+from tnpde.solver.discretisation.fem.finite_elements import MeshEvolution
 from tnpde.solver.discretisation.fitted.families import Neural
+from tnpde.solver.discretisation.protocol import Propagator
 from tnpde.solver.discretisation.tensor.levels import Tuning
-from tnpde.solver.discretisation.tensor.linear import Solver
+from tnpde.solver.discretisation.tensor.problem import SeparatedEquation
+from tnpde.solver.discretisation.tensor.space_time import Slab
 from tnpde.solver.learning.loop import History, Progress
 from tnpde.solver.learning.natural import parts
 from tnpde.solver.problems.conditions import Boundary, FaceField
+from tnpde.solver.problems.equation import Equation, Problem
 from tnpde.solver.problems.nonlinearity import Nonlinearity
-from tnpde.solver.problems.pde import PDE
-from tnpde.solver.problems.terms import Part
+from tnpde.solver.problems.pde import PDE, as_pde
+from tnpde.solver.problems.terms import FormTerm
 
 _CPU = torch.device("cpu")
 
 
-def _attributes(name: str, type_: type, names: str) -> Kind:
-    """That of a class whose constructor reads what users write, and not what it keeps."""
+def _boundary(**stored: Any) -> Boundary:
+    boundary = object.__new__(Boundary)
+    for name in ("fixed", "periodic", "values", "fluxes", "transfers"):
+        setattr(boundary, name, stored[name])
+    return boundary
 
-    def build(**own: Any) -> Any:
-        result: Any = object.__new__(type_)
-        vars(result).update({name: own[name] for name in names.split()})
-        return result
 
-    return kind(name, type_, names)._replace(build=build)
+def _term_parts(term: FormTerm) -> dict[str, Any]:
+    trial, test = (axes[0] if axes else None for axes in (term.trial, term.test))
+    return {"field": term.field, "scale": term.scale, "trial": trial, "test": test}
+
+
+def _term(field: Field, scale: float, trial: int | None, test: int | None) -> FormTerm:
+    return FormTerm(field, scale, *(() if axis is None else (axis,) for axis in (trial, test)))
+
+
+def _pde_parts(pde: PDE) -> dict[str, Any]:
+    names = ("domain", "box", "boundary", "nonlinearity", "sign", "oriented", "checked")
+    return {name: getattr(pde.equation, name) for name in names} | {"parts": pde.equation.terms}
+
+
+def _pde(parts: tuple[FormTerm, ...], parameters: Any = None, **stored: Any) -> PDE:
+    return as_pde(Equation(terms=parts, **stored))  # version 1 held the box's parameters twice
 
 
 def _history_parts(history: History) -> dict[str, Any]:
-    own = {own.name: getattr(history, own.name) for own in fields(History) if own.name != "measure"}
-    return own | {"error": history.error}
+    names = (field.name for field in fields(History) if field.name != "measure")
+    return {name: getattr(history, name) for name in names} | {"error": history.error}
 
 
-def _history(error: float, **own: Any) -> History:
-    return History(**own, measure=lambda: error)
+def _history(error: float, **stored: Any) -> History:
+    return History(**stored, measure=lambda: error)
 
 
-def _refinement(solver: Solver | None) -> Any:
-    """What a solver has learned from its sources so far."""
-    return solver and {
-        "meshes": solver.spaces,
-        "tuning": solver.hierarchy.tuning,
-        "data_tol": solver.data_tol,
+def _refinement(problem: Any) -> Any:
+    """What the solves of an equation on a box have learned from their sources so far."""
+    if not isinstance(problem, SeparatedEquation):
+        return None
+    return {
+        "meshes": problem.spaces,
+        "tuning": problem.hierarchy.tuning,
+        "data_tol": problem.data_tol,
     }
 
 
+def _resume(problem: SeparatedEquation, meshes: Any, tuning: Tuning, data_tol: float) -> None:
+    if data_tol != problem.data_tol:
+        problem.separate(1e-3, data_tol, Context())
+    problem.spaces, problem.hierarchy.tuning = list(meshes), tuning
+
+
 def _green_parts(green: Green) -> dict[str, Any]:
-    prepared = green.prepared
-    own = {"pde": green.pde, "tol": green.tol, "method": green.method, "seed": prepared.seed}
-    own |= {"values": green.bindings.numbers, "learned": _refinement(prepared.existing)}
-    return own | {"model": getattr(green, "model", None)}
+    return {
+        "pde": green.pde,
+        "tol": green.tol,
+        "method": green.method,
+        "seed": green._galerkin.seed,
+        "values": green._bindings.numbers,
+        "learned": _refinement(green._galerkin.existing),
+        "model": getattr(green, "model", None),
+    }
 
 
 def _green(
@@ -73,54 +104,66 @@ def _green(
     if model is None:
         green = Green(pde, tol, method, Bindings(values), _CPU, seed, None)
     else:
-        green = LearnedGreen(Prepared(method, pde, tol, _CPU, seed), model, Bindings(values), None)
+        prepared = Prepared(method, pde.equation, tol, _CPU, seed)
+        green = LearnedGreen(prepared, model, Bindings(values), None)
     if learned:
-        green.prepared.solver().resume(learned["meshes"], learned["tuning"], learned["data_tol"])
+        _resume(green._galerkin.polynomials(), **learned)
     return green
 
 
-def _trajectory_parts(own: Trajectory) -> dict[str, Any]:
-    settings, rough = own.settings(), own.rough
-    names = ("pde", "initial", "source", "t_end", "tol", "aim", "legs", "extra", "last")
-    return {name: getattr(own, name) for name in names} | {
-        "method": Galerkin(max_rank=settings.max_rank, time_limit=settings.deadline.seconds),
-        "seed": settings.seed,
-        "kernel": _refinement(own.kernel),
-        "rough": rough and (rough.blur, rough.results),
+def _trajectory_parts(trajectory: Trajectory) -> dict[str, Any]:
+    propagator, context, rough = trajectory._propagator, trajectory._context, None
+    if isinstance(propagator, BlurredEvolution):
+        results = [Trajectory(result, context) for result in propagator.successive.results]
+        rough = propagator.successive.blur, results
+    return {
+        "pde": trajectory.pde,
+        "initial": propagator.problem.initial,
+        "source": propagator.problem.source,
+        "t_end": propagator.t_end,
+        "tol": propagator.tol,
+        "aim": getattr(propagator, "aim", propagator.tol),
+        "legs": getattr(propagator, "steps", []),
+        "extra": getattr(propagator, "extra", []),
+        "kernel": _refinement(getattr(propagator, "kernel", None)),
+        "rough": rough,
+        "last": trajectory._last,
+        "method": Galerkin(max_rank=context.max_rank, time_limit=context.deadline.seconds),
+        "seed": context.seed,
     }
 
 
 def _trajectory(
-    method: Galerkin,
-    seed: int,
-    kernel: Any,
-    rough: Any,
-    aim: float,
-    legs: Any,
-    extra: Any,
-    last: Any,
-    **problem: Any,
+    pde: PDE, initial: Field, source: Field, t_end: float, tol: float, **stored: Any
 ) -> Trajectory:
-    type_ = MeshTrajectory if isinstance(problem["pde"].domain, Mesh) else Trajectory
-    own = type_(**problem, settings=partial(method.settings, _CPU, seed))
-    own.aim, own.legs, own.extra, own.last = aim, legs, extra, last
-    if kernel:
-        own.kernel = own.settings().solver(own.pde.bound({}).altered(steady=False), own.tol)
-        own.kernel.resume(kernel["meshes"], kernel["tuning"], kernel["data_tol"])
-    if rough:
-        own.rough = Successive(own.blurred, own.tol, AccuracyError("The data are rough."))
-        own.rough.blur, own.rough.results = rough
-    return own
+    problem, context = (
+        Problem(pde.equation, source, initial),
+        stored["method"].context(_CPU, stored["seed"]),
+    )
+    propagator: Propagator
+    if pde.equation.mesh:
+        propagator = MeshEvolution(problem, t_end, tol)
+    elif stored["rough"]:
+        propagator = rough = BlurredEvolution(problem, t_end, tol)
+        rough.successive.blur, results = stored["rough"]
+        rough.successive.results = [result._propagator for result in results]
+    else:
+        propagator = box = BoxEvolution(problem, t_end, tol)
+        box.aim, box.steps, box.extra = stored["aim"], stored["legs"], stored["extra"]
+        if stored["kernel"]:
+            box.kernel = box.separated(context)
+            _resume(box.kernel, **stored["kernel"])
+    trajectory = Trajectory(propagator, context)
+    trajectory._last = stored["last"]
+    return trajectory
 
 
 KINDS = (
-    kind("Part", Part, "field scale trial test"),
+    Kind("Part", (FormTerm,), _term_parts, _term),
     kind("FaceField", FaceField, "field faces"),
     kind("Blurred", Blurred, "field blur"),
-    _attributes("Boundary", Boundary, "fixed periodic values fluxes transfers"),
-    _attributes(
-        "PDE", PDE, "domain box parameters parts boundary nonlinearity sign oriented checked"
-    ),
+    kind("Boundary", Boundary, "fixed periodic values fluxes transfers")._replace(build=_boundary),
+    Kind("PDE", (PDE,), _pde_parts, _pde),
     kind("Nonlinearity", Nonlinearity, "expr"),
     kind("Elements", HpSpace, "partition interfaces"),
     kind("Modes", FourierSpace, "count fallback"),
@@ -144,5 +187,5 @@ KINDS = (
     kind("Progress", Progress, "history state best waited"),
     Kind("History", (History,), _history_parts, _history),
     Kind("Green", (Green, LearnedGreen), _green_parts, _green),
-    Kind("Trajectory", (Trajectory, MeshTrajectory), _trajectory_parts, _trajectory),
+    Kind("Trajectory", (Trajectory,), _trajectory_parts, _trajectory),
 )

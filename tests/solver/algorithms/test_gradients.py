@@ -98,7 +98,7 @@ def test_what_would_lose_a_gradient_is_refused():
         tn.solve(tn.PDE(LINE), tn.solve(tn.PDE(LINE), a, values={a: theta}))
     with pytest.raises(ValueError, match="positive"):
         tn.solve(tn.PDE(LINE, a), 1, values={a: -theta})
-    with pytest.raises(ValueError, match="stray symbol b"):
+    with pytest.raises(ValueError, match="free symbol b"):
         tn.solve(tn.PDE(LINE, a * b), 1, values={a: theta})
     with pytest.raises(TypeError, match="one real number"):
         tn.solve(tn.PDE(LINE, a), 1, values={a: torch.ones(2)})

@@ -133,7 +133,7 @@ def test_wrong_input_is_named():
         tn.evolve(tn.PDE.from_terms(LINE, [(1, {x: 2})]), x, 1)
     with pytest.raises(ValueError, match=r"only tn\.evolve"):
         tn.solve(pde, t)
-    with pytest.raises(ValueError, match="stray symbol t"):
+    with pytest.raises(ValueError, match="free symbol t"):
         tn.evolve(pde, x, 1, sp.Symbol("t"))
 
 

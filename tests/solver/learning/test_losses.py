@@ -40,7 +40,7 @@ def by_autograd(model, loss):
 @pytest.mark.parametrize("points, tol", [(None, 1e-10), (100_000, 0.03)])
 def test_losses_and_their_gradients_match_the_formula(loss, points, tol):
     model, fields = tn.DecGreenNetTT(BOX, hidden=[6]), [as_field(g, BOX, "g") for g in SOURCES]
-    objective = Objective(model, WeakForm(PDE, Request()), fields, None, loss(points), 0)
+    objective = Objective(model, WeakForm(PDE.equation, Request()), fields, None, loss(points), 0)
     parameters = [p for p in model.parameters() if p.requires_grad]
     mine, exact = (
         torch.cat(

@@ -26,7 +26,7 @@ D, N = tn.Dirichlet(0), tn.Neumann(0)
         ({"diffusion": 1 - 2 * sp.exp(-1e10 * (x - 0.31) ** 2)}, ValueError, "positive"),
         ({"diffusion": [[1, 2], [2, 1]]}, ValueError, "lowest eigenvalue is -1"),
         ({"diffusion": [[1, 0.2], [0.3, 1]]}, ValueError, "symmetric"),
-        ({"reaction": sp.Symbol("k")}, ValueError, "reaction has the stray symbol k"),
+        ({"reaction": sp.Symbol("k")}, ValueError, "reaction has the free symbol k"),
         ({"reaction": float("nan")}, ValueError, "reaction is NaN"),
         ({"reaction": "1 + x0"}, TypeError, "not str"),
         ({"bc": [D, D, D]}, ValueError, "bc has 3 entries"),

@@ -13,9 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tnpde.core.context import Context, Deadline
 from tnpde.core.fields.validation import validate
 from tnpde.core.functions.separated import Separated
-from tnpde.core.limits import AccuracyError, Deadline
+from tnpde.core.limits import AccuracyError
 from tnpde.core.spaces import legendre
 from tnpde.core.spaces.laws import quantiles, shares
 from tnpde.core.spaces.partition import Partition
@@ -42,6 +43,11 @@ class Request:
     floor: float = 0.0
     deadline: Deadline = field(default_factory=Deadline)
     seed: int = 0
+
+    @classmethod
+    def within(cls, context: Context, tol: float) -> "Request":
+        """A request under the clock and the seed of a call."""
+        return cls(max(tol, 1e-14), deadline=context.deadline, seed=context.seed)
 
 
 def cross(
@@ -121,7 +127,7 @@ def cross(
             break
         extra = np.r_[peaks, worst[:kick], worst[kick : 20 * kick : 40]]
     if best is None:
-        raise AccuracyError(f"A field could not be approximated: {request.deadline.complaint}.")
+        raise AccuracyError(f"A field could not be approximated: {request.deadline.failure.cause}.")
     return best.trimmed() if best.error < 1e-3 else best
 
 

@@ -58,18 +58,19 @@ class Field(ABC):
         return set()
 
     def rate(self, symbol: sp.Symbol) -> Field:
-        """The derivative with respect to a stray symbol."""
+        """The derivative with respect to a free symbol."""
         return Expression(sp.Integer(0), self.box, self.name)
 
     def check_smooth(self, symbol: sp.Symbol) -> None:  # noqa: B027
-        """Refuse a stray symbol with respect to which ``rate`` would miss something."""
+        """Refuse a free symbol with respect to which ``rate`` would miss something."""
 
     def check_symbols(self) -> None:
         if TIME in self.free_symbols:
             raise ValueError(f"{self.name} depends on tn.t, which only tn.evolve knows.")
         if self.free_symbols:
+            names = ", ".join(sorted(map(str, self.free_symbols))[:5])
             raise ValueError(
-                f"{self.name} has the stray symbol {', '.join(sorted(map(str, self.free_symbols))[:5])}, "
+                f"{self.name} has the free symbol {names}, "
                 f"which is not an axis of {self.box}. Take symbols from box.x, where an equal "
                 f"name is not enough, or bind it with values=."
             )

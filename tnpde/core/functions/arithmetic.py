@@ -43,7 +43,7 @@ def with_number(u: Function, other: Any, operation: Any) -> Function:
         derivative = u.of(u.box, Separated.constant(), range(u.box.dim))
         result = u + derivative * number
     if isinstance(other, Tensor) and other.requires_grad:
-        return result.linked([*result.links, Link(Known([other], derivative))])
+        return result.linked([*result.links, Link([other], lambda: Known(derivative))])
     return result
 
 

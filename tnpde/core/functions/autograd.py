@@ -1,90 +1,74 @@
 """How a computed function depends on torch tensors, so that gradients reach them.
 
 A solver's steps are never differentiated. When autograd asks for the gradient of some numbers that
-were read from a function, their weighted sum is a linear functional, and the dependence answers
-for that.
+were read from a function, their weighted sum is a linear functional, and ``Derivatives``
+answers for that.
 """
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from tnpde.core.functions.separated import Separated
-from tnpde.core.spaces.partition import Partition
+from tnpde.core.context import isolated
+from tnpde.core.functions.functionals import Functional
 
-if TYPE_CHECKING:
-    from tnpde.core.functions.function import Function
-
-Representer = Callable[[Sequence[Partition]], Separated]
+Step = Callable[[Any], Any]  # a linear map from one Function to another
 
 
-@dataclass(frozen=True)
-class Functional:
-    """A linear map from functions to numbers. On given partitions it may be the mean of a product
-    with a ``representer``, which is a sum over so many ``points``, or smooth if there are none."""
+class Derivatives(ABC):
+    """The derivatives of a function with respect to ``count`` numbers."""
 
-    apply: Callable[[Function], float]
-    representer: Representer | None = None
-    points: int = 0
-
-
-class Dependence(ABC):
-    """``tensors`` are scalars, and ``tangent(k)`` is the derivative with respect to one."""
-
-    tensors: Sequence[Tensor]
+    count: int
 
     @abstractmethod
-    def tangent(self, index: int) -> Function: ...
+    def tangent(self, index: int) -> Any:
+        """The derivative with respect to one number, as a ``Function``."""
 
     def pull(self, functional: Functional) -> list[float]:
-        """The functional's derivative with respect to each tensor."""
-        return [functional.apply(self.tangent(index)) for index in range(len(self.tensors))]
+        """A functional's derivative with respect to each number. An adjoint solve overrides it."""
+        return [functional.apply(self.tangent(index)) for index in range(self.count)]
 
 
 @dataclass(frozen=True)
-class Known(Dependence):
-    """On one tensor, with a given derivative."""
+class Known(Derivatives):
+    """One derivative, which is given."""
 
-    tensors: Sequence[Tensor]
-    derivative: Function
+    derivative: Any
+    count = 1
 
-    def tangent(self, index: int) -> Function:
+    def tangent(self, index: int) -> Any:
         return self.derivative
 
 
 @dataclass(frozen=True)
 class Link:
-    """A function changes by ``chain`` of the change of one that has the ``dependence``. If the
-    chain is a mere ``factor``, a representer passes through it."""
+    """A function changes with scalar ``tensors`` by ``chain`` of the change of one whose
+    ``derivatives`` are found on demand. If the chain is a mere ``factor``, a load passes it."""
 
-    dependence: Dependence
-    chain: Callable[[Function], Function] = lambda function: function
+    tensors: Sequence[Tensor]
+    derivatives: Callable[[], Derivatives]
+    chain: Step = lambda function: function
     factor: float | None = 1.0
 
-    def then(self, step: Callable[[Function], Function], factor: float | None = None) -> Link:
+    def then(self, step: Step, factor: float | None = None) -> Link:
         product = None if factor is None or self.factor is None else factor * self.factor
-        return Link(self.dependence, lambda function: step(self.chain(function)), product)
+        return Link(self.tensors, self.derivatives, lambda f: step(self.chain(f)), product)
 
     def pull(self, functional: Functional) -> list[float]:
-        def scaled(partitions: Sequence[Partition]) -> Separated:
-            assert functional.representer is not None and self.factor is not None
-            return functional.representer(partitions).scaled(self.factor)
-
-        passes = functional.representer is not None and self.factor is not None
-        whole = replace(functional, apply=lambda f: functional.apply(self.chain(f)))
-        return self.dependence.pull(replace(whole, representer=scaled if passes else None))
+        load = (
+            None if self.factor is None else functional.load and functional.load.scaled(self.factor)
+        )
+        return self.derivatives().pull(Functional(lambda f: functional.apply(self.chain(f)), load))
 
 
-def chained(
-    links: Sequence[Link], step: Callable[[Function], Function], factor: float | None = None
-) -> list[Link]:
+def chained(links: Sequence[Link], step: Step, factor: float | None = None) -> list[Link]:
     """The links of ``step(u)``, for a linear step, from those of ``u``."""
     return [link.then(step, factor) for link in links]
 
@@ -102,7 +86,8 @@ class _Pull(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, weights: Tensor) -> tuple[Tensor | None, ...]:
-        slopes = ctx.pull(weights) if weights.any() else [0.0] * len(ctx.likes)
+        with isolated():
+            slopes = ctx.pull(weights) if weights.any() else [0.0] * len(ctx.likes)
         return None, None, *map(torch.full_like, ctx.likes, slopes)
 
 
@@ -122,5 +107,5 @@ def tracked(
         return link.pull(functional(weights))
 
     for link in links:
-        value = attached(value, link.dependence.tensors, partial(pull, link))
+        value = attached(value, link.tensors, partial(pull, link))
     return value

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import cached_property, partial
@@ -13,8 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tnpde.core.functions import arithmetic, functionals, statistics
-from tnpde.core.functions.autograd import Dependence, Link, chained, tracked
+from tnpde.core.functions import arithmetic, statistics
+from tnpde.core.functions.autograd import Link, chained, tracked
+from tnpde.core.functions.functionals import Density, Functional, PointLoads
 from tnpde.core.functions.grouping import ungrouped
 from tnpde.core.functions.separated import Separated, add, multiply
 from tnpde.core.spaces.box import Box, Groups
@@ -129,8 +130,10 @@ class Function:
         result.links = tuple(links)
         return result
 
-    def depending(self, dependence: Dependence) -> Self:
-        return self.linked([Link(dependence)])
+    def with_companion(self, companion: Function | Callable[[], Function]) -> Self:
+        """The function with another solution of its problem, perhaps built on demand, whose
+        difference from it shows where it errs."""
+        return self
 
     def detach(self) -> Self:
         """The same function, from which no gradient flows to the tensors of ``values``."""
@@ -176,7 +179,7 @@ class Function:
     def __call__(self, points: Any) -> Tensor:
         """Values ``(n,)`` at points ``(n, d)``, differentiable with respect to the points."""
         unit = self._unit(points)
-        return tracked(self.at_unit(unit), self.links, partial(functionals.values, unit))
+        return tracked(self.at_unit(unit), self.links, partial(_values, unit))
 
     def grad(self, points: Any) -> Tensor:
         """Gradients ``(n, d)`` at points ``(n, d)``, differentiable in their turn."""
@@ -188,7 +191,7 @@ class Function:
                 chunk = chunk if graph else chunk.detach().requires_grad_()
                 parts += torch.autograd.grad(self.at_unit(chunk).sum(), chunk, create_graph=graph)
         gradient = (torch.cat(parts) / unit.new_tensor(self.box.lengths)).to(self.dtype)
-        gradient = tracked(gradient, self.links, partial(functionals.slopes, self.box, unit))
+        gradient = tracked(gradient, self.links, partial(_slopes, self.box, unit))
         if np.shape(points)[1] == self.box.dim:
             return gradient
         return gradient[:, self.axes]
@@ -210,13 +213,16 @@ class Function:
         mantissa, log = log_sum(mean.cores[0].flatten(), mean.log_weights)
         measure = self._log_measure(axes)
         value = mantissa * (log + measure).exp() if mantissa else mantissa
-        return tracked(value, self.links, partial(functionals.integral, measure))
+        return tracked(value, self.links, partial(_integral, None, measure))
 
     def log_norm(self) -> Tensor:
         """The logarithm of the L2 norm, which exists where the norm itself would overflow."""
         measure = self._log_measure(range(self.box.dim))
         log = self.separated.log_norm + measure / 2
-        reading = partial(functionals.log_norm, self, log, measure)
+
+        def reading(weight: Tensor) -> Functional:
+            return _integral(self.rescaled(1.0, -2 * log), measure, weight)
+
         return tracked(self.train.log_weights.new_tensor(log), self.links, reading)
 
     def norm(self) -> Tensor:
@@ -363,3 +369,24 @@ class Function:
             f"Function({self._where()}, {terms}rank {max(self.train.ranks)}, up to "
             f"{max(self.train.modes)} features a site, error estimate {self.error_estimate:.1e})"
         )
+
+
+def _values(unit: Tensor, weights: Tensor) -> Functional:
+    def apply(f: Function) -> float:
+        return float((weights * f.to(unit.device).at_unit(unit.detach())).sum())
+
+    return Functional(apply, PointLoads(unit.detach(), weights))
+
+
+def _slopes(box: Box, unit: Tensor, weights: Tensor) -> Functional:
+    lengths = unit.new_tensor(box.lengths)
+    points = unit.new_tensor(box.low) + lengths * unit.detach()
+    load = None if any(box.laws) else PointLoads(unit.detach(), weights / lengths)
+    return Functional(lambda f: float((weights * f.grad(points)).sum()), load)
+
+
+def _integral(density: Function | None, log_measure: float, weight: Tensor) -> Functional:
+    def apply(f: Function) -> float:
+        return float(weight * (f if density is None else density * f).integral())
+
+    return Functional(apply, Density(density, float(weight), log_measure))

@@ -18,7 +18,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tnpde.core.limits import MAX_BYTES, Deadline
+from tnpde.core.adapt import PATIENCE, Convergence
+from tnpde.core.context import Deadline
+from tnpde.core.limits import MAX_BYTES, AccuracyError
 from tnpde.core.linalg.kronecker import KroneckerInverse, Pencil
 from tnpde.core.linalg.local import LocalSystem, close
 from tnpde.core.tensors.mpo import IDENTITY, MPO, SparseCore
@@ -53,7 +55,7 @@ class Outcome(NamedTuple):
 
     train: Train
     error: float
-    obstacle: str | None
+    failure: AccuracyError | None = None
 
 
 class ResidualTerm:
@@ -286,39 +288,33 @@ def solve(
     affordable = _affordable_ranks(equations)
     limits = list(map(min, max_ranks, affordable))
     sweeper = kind(equations, rounded(guess, max_ranks=limits), limits, seed)
-    best, train, changes, obstacle = math.inf, guess, [math.inf] * 6, None
-    strictness = 1.0
-    for _ in range(_MAX_SWEEPS):
+    train, error, strictness, change = guess, math.inf, 1.0, math.inf
+    convergence = Convergence()
+    for sweep in range(_MAX_SWEEPS):
         # While the changes are large, the ranks need not serve the final accuracy.
-        working = max(tol, min(changes[-1], near) * 1e-4) * strictness
-        change = sweeper.sweep(working, deadline)
+        working = max(tol, min(change, near) * 1e-4) * strictness
+        before, change = change, sweeper.sweep(working, deadline)
         if deadline.passed:
-            return Outcome(train, best, deadline.complaint)
+            return Outcome(train, error, deadline.failure)
         if not math.isfinite(change):
-            return Outcome(train, best, "the discrete equations are singular")
+            return Outcome(train, error, AccuracyError("The discrete equations are singular."))
         # What is left after a change is the sum of all the later ones.
         # What truncation takes and the next sweep gives back is no part of that.
-        rate = min(change / changes[-1], 0.75) if changes[-1] else 0.0
+        rate = min(change / before, 0.75) if before else 0.0
         drift = math.sqrt(max(change**2 - 2 * sweeper.discarded, 0.0)) * rate / (1 - rate)
-        best, train = max(change, drift, sweeper.discarded**0.5), sweeper.train()
-        changes.append(change)
-        if best <= tol and (len(changes) > 7 or len(guess.cores) == 1):
-            return Outcome(train, best, None)
-        stalled = min(changes[-3:]) > 0.7 * min(changes[:-3])
-        if sweeper.capped is not None and (stalled or change > changes[-2] / 2):
-            bond = sweeper.capped
-            obstacle = (
-                f"bond {bond} reached max_rank={max_ranks[bond - 1]}. Raise max_rank or loosen tol"
-            )
+        error, train = max(change, drift, sweeper.discarded**0.5), sweeper.train()
+        if error <= tol and (sweep or len(guess.cores) == 1):
+            return Outcome(train, error)
+        convergence.record(change)
+        slow = convergence.stalled(PATIENCE // 2)
+        if (bond := sweeper.capped) is not None and (slow or change > before / 2):
+            limit = f"max_rank={max_ranks[bond - 1]}. Raise max_rank"
             if affordable[bond - 1] < max_ranks[bond - 1]:
-                obstacle = (
-                    f"bond {bond} reached the memory limit at rank {limits[bond - 1]}. Loosen tol"
-                )
-        elif stalled and change < 1e3 * working and strictness > 0.01 and working > 1e-13:
+                limit = f"the memory limit at rank {limits[bond - 1]}"
+            return Outcome(train, error, AccuracyError(f"Bond {bond} reached {limit}."))
+        if slow and change < 1e3 * working and strictness > 0.01 and working > 1e-13:
             # Near a singular operator, each truncation comes back magnified.
-            strictness, changes = strictness / 10, [math.inf] * 6 + changes[-1:]
-        elif min(changes[-6:]) > 0.7 * min(changes[:-6]):
+            strictness, convergence = strictness / 10, Convergence(change)
+        elif convergence.stalled():
             break
-        if obstacle:
-            return Outcome(train, best, obstacle)
-    return Outcome(train, best, "the sweeps stopped converging. Loosen tol")
+    return Outcome(train, error, AccuracyError("The sweeps stopped converging."))

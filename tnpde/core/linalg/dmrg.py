@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tnpde.core.limits import Deadline
+from tnpde.core.context import Deadline
 from tnpde.core.linalg.amen import AMEn, Environments, ResidualTerm
 from tnpde.core.linalg.kronecker import KroneckerInverse, Pencil
 from tnpde.core.linalg.local import LocalSystem, close

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tnpde.core.limits import Deadline
+from tnpde.core.context import Deadline
 from tnpde.core.tensors.mpo import SparseCore
 from tnpde.core.tensors.plans import contract
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
@@ -16,10 +16,7 @@ from tnpde.core.spaces.features import Combination, Features, Fourier, legendre_
 from tnpde.core.spaces.laws import Law
 from tnpde.core.spaces.partition import Partition, union
 from tnpde.core.spaces.resolve import resolve
-
-ModeVectors = Mapping[
-    Partition, Tensor
-]  # columns of Legendre coefficients, of total norm one or so
+from tnpde.core.spaces.space import ModeVectors, NestedSpace
 
 MIN_WIDTH = 1e-9  # below this, the roughest basis functions drown in rounding error
 _MAX_DEGREE = 40
@@ -60,27 +57,24 @@ class HpSpace:
         """With elements that shrink towards a break until they are ``width`` wide."""
         levels = max(0, math.ceil(math.log(max(width, MIN_WIDTH)) / math.log(_GRADING)))
         steps = _GRADING ** np.arange(1, levels + 1)
-        return self._with_breaks(np.r_[point - steps, point + steps], corners=False)
+        return self.with_breaks(np.r_[point - steps, point + steps], corners=False)
 
-    def _with_breaks(self, points: np.ndarray, corners: bool) -> HpSpace:
+    def with_breaks(self, points: np.ndarray, corners: bool) -> HpSpace:
         own = self.partition
         kept = [p for p in points if abs(np.subtract(own.breaks, p)).min() > MIN_WIDTH]
         extra = Partition.at(kept, gap=MIN_WIDTH)
         return replace(self, partition=union(own, extra if corners else replace(extra, corners=())))
 
-    def resolving(self, data: ModeVectors, tol: float) -> Space:
-        """Refined until it sees the data. Two spaces that both miss a wave would agree on a
-        solution without it."""
+    def resolving(self, data: ModeVectors, tol: float) -> HpSpace:
         corners = np.array([corner for part in data for corner in part.corners])
-        start = self._with_breaks(corners, corners=True).partition
+        start = self.with_breaks(corners, corners=True).partition
 
         return replace(self, partition=seeing(start, data, tol))
 
-    def _errors(self, richer: Space, vectors: Tensor) -> tuple[np.ndarray, Sequence[Tensor]]:
+    def _errors(self, vectors: Tensor) -> tuple[np.ndarray, Sequence[Tensor]]:
         """What each element misses of a solution in the enriched space, and its part of that."""
-        assert isinstance(richer, HpSpace)
         own, raised = self.partition, self._raised()
-        matrix = legendre.transfer(richer.partition, raised, vectors)
+        matrix = legendre.transfer(self.enriched().partition, raised, vectors)
         blocks, tails = _tails(vectors if matrix is None else matrix @ vectors, own, raised)
         # What an element lacks in energy pollutes the whole solution, by its square.
         slopes = legendre.projection(raised, raised, order=1) @ torch.cat(list(blocks))
@@ -89,12 +83,12 @@ class HpSpace:
         )
         return errors, blocks
 
-    def missed(self, richer: Space, vectors: Tensor) -> float:
-        return float(np.linalg.norm(self._errors(richer, vectors)[0]))
+    def missed(self, vectors: Tensor) -> float:
+        return float(np.linalg.norm(self._errors(vectors)[0]))
 
-    def refined(self, richer: Space, vectors: Tensor, tol: float) -> Space:
+    def refined(self, vectors: Tensor, tol: float) -> NestedSpace:
         """Refined where it misses more than ``tol``, and at least where it misses most."""
-        own, (errors, blocks) = self.partition, self._errors(richer, vectors)
+        own, (errors, blocks) = self.partition, self._errors(vectors)
         target = min(tol / math.sqrt(len(errors)), errors.max() / 4)
         pieces: list[tuple[float, int]] = []
         for k, (low, degree) in enumerate(zip(own.breaks, own.degrees, strict=False)):
@@ -181,9 +175,8 @@ class FourierSpace:
     def enriched(self) -> FourierSpace:
         return replace(self, count=self.count + 3 + self.count // 3)
 
-    def resolving(self, data: ModeVectors, tol: float) -> Space:
+    def resolving(self, data: ModeVectors, tol: float) -> NestedSpace:
         fallback = self.fallback.resolving(data, tol)
-        assert isinstance(fallback, HpSpace)
         samples = max(8 * _MAX_MODES, 2 * max(part.size for part in data))
         x = torch.from_numpy((np.arange(samples) + 0.5) / samples)
         values = torch.cat([legendre.evaluate(part, x) @ c for part, c in data.items()], 1)
@@ -194,10 +187,10 @@ class FourierSpace:
             return fallback
         return FourierSpace(max(self.count, count), fallback)
 
-    def missed(self, richer: Space, vectors: Tensor) -> float:
+    def missed(self, vectors: Tensor) -> float:
         return float(vectors[self.size :].norm())
 
-    def refined(self, richer: Space, vectors: Tensor, tol: float) -> Space:
+    def refined(self, vectors: Tensor, tol: float) -> NestedSpace:
         count = self.enriched().count + self.count // 3
         return replace(self, count=count) if count <= _MAX_MODES else self.fallback
 
@@ -230,14 +223,12 @@ class DiscontinuousSpace:
         corners = (corner for part in data for corner in part.corners)
         return DiscontinuousSpace(seeing(union(self.partition, Partition.at(corners)), data, tol))
 
-    def missed(self, richer: Space, vectors: Tensor) -> float:
-        assert isinstance(richer, DiscontinuousSpace)
-        return float(np.linalg.norm(_tails(vectors, self.partition, richer.partition)[1]))
+    def missed(self, vectors: Tensor) -> float:
+        return float(np.linalg.norm(_tails(vectors, self.partition, self.enriched().partition)[1]))
 
-    def refined(self, richer: Space, vectors: Tensor, tol: float) -> DiscontinuousSpace:
-        assert isinstance(richer, DiscontinuousSpace)
+    def refined(self, vectors: Tensor, tol: float) -> DiscontinuousSpace:
         own, pieces = self.partition, []
-        blocks = vectors.split([degree + 1 for degree in richer.partition.degrees])
+        blocks = vectors.split([degree + 1 for degree in self.enriched().partition.degrees])
         target = tol / math.sqrt(len(blocks))
         for (low, high), degree, block in zip(
             pairwise(own.breaks), own.degrees, blocks, strict=True
@@ -257,6 +248,3 @@ class DiscontinuousSpace:
                 pieces += [(low + cut * (high - low), new) for cut, new in cuts]
         breaks, degrees = zip(*pieces, strict=True)
         return DiscontinuousSpace(replace(own, breaks=(*map(float, breaks), 1.0), degrees=degrees))
-
-
-Space = HpSpace | FourierSpace | DiscontinuousSpace

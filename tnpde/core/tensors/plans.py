@@ -8,6 +8,8 @@ import opt_einsum
 import torch
 from torch import Tensor
 
+from tnpde.core.context import check_time
+
 T = TypeVar("T")
 _BATCH = 10  # sites at a time: enough to hide the calls, and few enough to stay in the cache
 
@@ -35,7 +37,10 @@ def shared(function: Callable[..., T], *columns: Iterable[Any]) -> list[T]:
     """
     rows = list(zip(*columns, strict=True))
     keys = [tuple(map(id, row)) for row in rows]
-    results = {key: function(*row) for key, row in dict(zip(keys, rows, strict=True)).items()}
+    results = {}
+    for key, row in dict(zip(keys, rows, strict=True)).items():
+        check_time()
+        results[key] = function(*row)
     return [results[key] for key in keys]
 
 
@@ -56,6 +61,7 @@ def together(
     for batch in batches.values():
         members = list(batch)
         for some in (members[k : k + _BATCH] for k in range(0, len(members), _BATCH)):
+            check_time()
             stacks = map(torch.stack, zip(*(batch[key] for key in some), strict=True))
             outputs = map(torch.unbind, function(kind_of[some[0]], *stacks))
             results.update(zip(some, zip(*outputs, strict=True), strict=True))

@@ -1,26 +1,24 @@
 """Semilinear problems by Newton's method, with each step an adaptive linear solve."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator
+from dataclasses import replace
 
 import sympy as sp
 
-from tnpde.core.fields.field import Expression, Field, separated_source
+from tnpde.core.adapt import Attempt, adapt
+from tnpde.core.context import Context
+from tnpde.core.estimate import Estimate
+from tnpde.core.fields.field import Field, as_field
 from tnpde.core.functions.function import Function
-from tnpde.core.functions.separated import relative_error
-from tnpde.core.limits import MAX_FEATURES, AccuracyError
-from tnpde.core.spaces import hp
-from tnpde.core.spaces.fem.mesh import Mesh
-from tnpde.solver.algorithms.linearised import linearised
-from tnpde.solver.discretisation.fem.stationary import interpolated, solve_on_mesh
-from tnpde.solver.discretisation.tensor.hierarchy import Spaces
-from tnpde.solver.discretisation.tensor.linear import Refinement
-from tnpde.solver.discretisation.tensor.settings import Settings
-from tnpde.solver.problems.nonlinearity import U, Undefined
-from tnpde.solver.problems.pde import PDE
-from tnpde.solver.problems.terms import Part
+from tnpde.core.limits import AccuracyError
+from tnpde.solver.discretisation.protocol import ROUGH, Discretisation
+from tnpde.solver.problems.equation import Problem
+from tnpde.solver.problems.nonlinearity import Nonlinearity, U, Undefined
 
-ROUGH = 1e-3  # the tolerance of steps that only find the way
+_CONTRACTION = 0.7  # that each undamped step must reach, which keeps the iterates on one branch
+_LEAST_DAMPING = 1 / 64
+_TURN = 0.7  # the distance between the unit secant and tangent of a branch: about 40°
 
 
 class Diverged(Exception):
@@ -28,129 +26,95 @@ class Diverged(Exception):
 
 
 class Newton:
-    """``run`` is the last linear solve on a box."""
+    """An inexact Newton method on any discretisation. ``linear`` is that of its last step."""
 
-    def __init__(self, pde: PDE, source: Field, settings: Settings) -> None:
-        assert pde.nonlinearity is not None
-        self.pde = pde
-        self.source = source
-        self.settings = settings
-        self.expr = pde.nonlinearity.expr
-        self.run: Refinement
-        self._spaces: Sequence[hp.Space] = ()
-        self._data_size = MAX_FEATURES
+    def __init__(self, discretisation: Discretisation, source: Field, context: Context) -> None:
+        self.discretisation = self.linear = discretisation
+        self.equation, self.source, self.context = discretisation.equation, source, context
+        assert self.equation.nonlinearity is not None
+        self.expr = self.equation.nonlinearity.expr
 
-    def _refinement(
-        self, pde: PDE, source: Field, tol: float, start: Function | None
-    ) -> Refinement:
-        solver = self.settings.solver(pde, tol, self._spaces)
-        run = Refinement(solver, source, tol, self.settings.deadline, start=start)
-        if tol >= ROUGH:  # a rough step that needs far more than the data has gone astray
-            run.max_size = min(run.max_size, 400 + 4 * self._data_size)
-        return run
-
-    def linear(self, pde: PDE, source: Field, tol: float, start: Function | None) -> Function:
-        own = self.settings
-        if isinstance(pde.domain, Mesh):
-            return solve_on_mesh(
-                pde,
-                source,
-                tol,
-                own.max_rank,
-                own.device,
-                own.seed,
-                own.deadline,
-                lambda error: None,
-            )
-        self.run = self._refinement(pde, source, tol, start)
-        result, self._spaces = self.run.run(), self.run.spaces
-        return result
-
-    def distance(self, new: Function, old: Function) -> float:
-        if new.separated.is_zero:
-            return float(not old.separated.is_zero)
-        if new.on_mesh:
-            return math.exp((new - old).log_norm() - new.log_norm())
-        return relative_error(old.separated, new.separated)
-
-    def _see_data(self, tol: float) -> None:
-        """Start from meshes that see the problem's own data. The linear problems' fields are made
-        of iterates, and following every detail of those would refine without end."""
-        if not isinstance(self.pde.domain, Mesh):
-            solver = self.settings.solver(self.pde, tol, ())
-            source = separated_source(self.source, self.settings.request(tol / 100))
-            self._spaces = solver.seeing(solver.spaces, source, tol)
-            self._data_size = max(own.size for own in self._spaces)
+    def _problem(self, expr: sp.Expr) -> Problem:
+        return Problem.stationary(
+            replace(self.equation, nonlinearity=Nonlinearity(expr)), self.source
+        )
 
     def converged(
         self, u: Function, tol: float, expr: sp.Expr | None = None, damped: bool = False
     ) -> Function:
-        """The solution to ``tol``, from a start. Unless it is ``damped``, every step must contract,
-        which keeps the iterates on the start's own branch."""
-        self._see_data(tol)
-        expr, best, damping = self.expr if expr is None else expr, None, 1.0
-        last, previous = math.inf, (u, u)  # the last step's size, and its two ends
+        """The solution to ``tol`` from a start, perhaps for another nonlinearity ``expr``."""
+        self.linear = self.discretisation.resolving(self.source, tol, self.context)
+        problem = self._problem(self.expr if expr is None else expr)
+        # Whether the steps make progress is for the test of contraction to say.
+        return adapt(self._steps(problem, u, tol, damped), tol, self.context, patience=60)
+
+    def _steps(
+        self, problem: Problem, u: Function, tol: float, damped: bool
+    ) -> Iterator[Attempt[Function]]:
+        context, damping = self.context.quiet, 1.0
+        last, ends = math.inf, (u, u)  # the last step's size, and its two ends
         for _ in range(60):
+            stepped = math.isfinite(last)
             expected = min(last**2, u.error_estimate or 1.0, 1.0)
             aim = max(tol / 2, min(ROUGH, expected * max(expected, 1e-4)))
-            rough = max(1e-5, min(expected, 0.1) / 30)
+            jacobian_tol = max(1e-5, min(expected, 0.1) / 30)
             try:
-                problem = linearised(
-                    self.pde, self.source, expr, u, aim / 30, self.settings.request(rough)
-                )
-                new = self.linear(*problem, aim, u)
-                change = self.distance(new, u)
-                noise = 2 * (aim + min(u.error_estimate, 1) * (best is not None))
+                linear, source = self.linear.linearised(problem, u, aim, jacobian_tol, context)
+                new, self.linear = linear.solve(source, aim, context, u), linear
             except (Undefined, AccuracyError) as error:
-                near = best is not None and last < 0.01
-                if isinstance(error, AccuracyError) and (near or self.settings.deadline.passed):
-                    raise AccuracyError.missed(
-                        best.error_estimate if best else math.inf, tol, error.cause, best
-                    ) from None
-                new, change, noise, cause = u, math.inf, 0.0, getattr(error, "cause", str(error))
+                if isinstance(error, AccuracyError) and (last < 0.01 or context.deadline.passed):
+                    raise
+                cause = getattr(error, "cause", str(error))
             else:
+                change = self._distance(new, u)
+                growth = min(new.separated.log_norm - u.separated.log_norm, 50) if change else 0.0
+                ratio = change * math.exp(growth) / last
+                noise = 2 * (aim + min(u.error_estimate, 1) * stepped)
+                if ratio <= (1.0 if damped else _CONTRACTION) or change <= noise:
+                    # What is left after a step is about the next one.
+                    rate = (
+                        min(max(ratio, 10 * jacobian_tol), _CONTRACTION)
+                        if stepped
+                        else _CONTRACTION
+                    )
+                    estimate = Estimate(new.error_estimate, change * rate / (1 - rate))
+                    ends, u = (u, new), new.with_estimate(estimate.total)
+                    last, damping = change or last, 1.0
+                    yield Attempt(u, estimate)
+                    continue
                 cause = "Newton's method did not contract"
-            shrink = (
-                math.exp(min(new.separated.log_norm - u.separated.log_norm, 50)) if change else 1.0
-            )
-            ratio = change * shrink / last if math.isfinite(change) else math.inf
-            if not ratio <= (1.0 if damped else 0.7) and not change <= noise:
-                if not damped or (damping := damping / 2) < 1 / 64 or not math.isfinite(last):
-                    raise Diverged(cause)
-                u = (previous[0] + damping * (previous[1] - previous[0])).with_estimate(1.0)
-                continue
-            # What is left after a step is about the next one.
-            rate = min(max(ratio, 10 * rough), 0.7) if best is not None else 0.7
-            best = new.with_estimate(new.error_estimate + change * rate / (1 - rate))
-            self.settings.report(best.error_estimate)
-            if best.error_estimate <= tol:
-                return best
-            u, last, previous, damping = best, change or last, (u, new), 1.0
+            if not (damped and stepped) or (damping := damping / 2) < _LEAST_DAMPING:
+                raise Diverged(cause)
+            u = (ends[0] + damping * (ends[1] - ends[0])).with_estimate(1.0)
         raise Diverged("Newton's method did not converge")
+
+    def _distance(self, new: Function, old: Function) -> float:
+        if new.separated.is_zero:
+            return float(not old.separated.is_zero)
+        return self.linear.distance(new, old)
 
     def continued(self, tol: float) -> Function:
         """The solution on the branch from N = 0, along which N is switched on by a factor."""
-        pde, boundary = self.pde, self.pde.boundary
-        constant_null_space = not (boundary.fixed or boundary.transfers) and all(
-            p.trial is not None for p in pde.parts
+        equation, rough = self.equation, max(tol, ROUGH)
+        # Without N, such a problem has no unique solution. So the homotopy starts from N = u.
+        shift = equation.sign * U * int(equation.annihilates_constants)
+        start = replace(equation, nonlinearity=None)
+        start = start.with_reaction(as_field(1, start.box, "reaction")) if shift else start
+        linear = self.discretisation.resolving(self.source, rough, self.context)
+        u = linear.with_equation(start, rough, self.context).solve(
+            self.source, rough, self.context.quiet
         )
-        homotopy_shift = (
-            pde.sign * U * int(constant_null_space)
-        )  # without N, such a problem has no unique solution
-        u = self.linear(*self._at_zero(homotopy_shift), max(tol, ROUGH), None)
-        reached, step, squeezed, before = 0.0, 1.0, False, homotopy_shift
+        reached, step, squeezed, before = 0.0, 1.0, False, shift
         while reached < 1:
             share = min(1.0, reached + step)
             scaled = self.expr.xreplace({U: share * U}) if squeezed else self.expr
-            expr = self.expr if share == 1 else share * scaled + (1 - share) * homotopy_shift
+            expr = self.expr if share == 1 else share * scaled + (1 - share) * shift
             try:
-                new = self.converged(u.with_estimate(1.0), max(tol, ROUGH), expr)
+                new = self.converged(u.with_estimate(1.0), rough, expr)
                 self._check_branch(u, new, before, expr)
                 u, reached, step, before = new, share, 2 * (share - reached), expr
             except AccuracyError as error:
-                raise AccuracyError.missed(
-                    math.inf, tol, error.cause, u.with_estimate(math.inf)
-                ) from None
+                raise error.missed(math.inf, tol, error.cause, u.with_estimate(math.inf)) from None
             except Diverged as failure:
                 step = (share - reached) / (2 if reached else 8)
                 # No factor tames an exponential of a large solution. Its argument shrinks too.
@@ -163,50 +127,28 @@ class Newton:
                     )
                     best = u.with_estimate(math.inf)
                     raise AccuracyError.missed(math.inf, tol, cause, best) from None
-        return u if u.error_estimate <= tol else self.from_guess(u, tol)
+        return u if u.error_estimate <= tol else self.damped(u, tol)
 
     def _check_branch(self, old: Function, new: Function, before: sp.Expr, after: sp.Expr) -> None:
         """Past an eigenvalue of the Jacobian, Newton's method may contract to another branch. Its
         secant then points away from this branch's tangent."""
-        rising = (self.pde.sign * after.diff(U)).is_nonnegative
-        if rising or self.distance(new, old) < 20 * ROUGH:
+        rising = (self.equation.sign * after.diff(U)).is_nonnegative
+        if rising or self._distance(new, old) < 20 * ROUGH:
             return
-        kept = vars(self).copy()
+        context = self.context.quiet
         try:
-            request = self.settings.request(ROUGH)
-            problem = linearised(self.pde, self.source, after, old, ROUGH / 30, request, before)
-            steps = new - old, self.linear(*problem, ROUGH, old) - old
+            linear, source = self.linear.linearised(
+                self._problem(after), old, ROUGH, ROUGH, context, before
+            )
+            steps = new - old, linear.solve(source, ROUGH, context, old) - old
         except (Undefined, AccuracyError) as error:
             raise Diverged(getattr(error, "cause", str(error))) from None
-        finally:
-            vars(self).update(kept)
-        secant, tangent = (own.rescaled(1.0, -float(own.log_norm())) for own in steps)
-        if not (secant - tangent).norm() < 0.7:
+        secant, tangent = (step.rescaled(1.0, -float(step.log_norm())) for step in steps)
+        if not (secant - tangent).norm() < _TURN:
             raise Diverged("the branch turns")
 
-    def _at_zero(self, homotopy_shift: sp.Expr) -> tuple[PDE, Field]:
-        one = Part(Expression(sp.Integer(1), self.pde.box, "reaction"))
-        return self.pde.altered(
-            nonlinearity=None, parts=(*self.pde.parts, *[one] * (homotopy_shift != 0))
-        ), self.source
-
-    def guessed(self, guess: Field, tol: float) -> Function:
-        """The solution that damped steps reach from a field."""
-        pde, rough = self.pde, self.settings.request(ROUGH)
-        if isinstance(pde.domain, Mesh):
-            start = interpolated(pde, guess)
-        else:
-            start = Function.of(pde.box, guess.separated(rough)).to(self.settings.device)
-        return self.from_guess(start.with_estimate(1.0), tol)
-
-    def jacobian(self, u: Function, tol: float) -> Spaces:
-        """The last linear system, with the derivative of N as accurate as the solution."""
-        pde = linearised(
-            self.pde, self.source, self.expr, u, tol / 100, self.settings.request(tol)
-        )[0]
-        return self.settings.solver(pde, tol, self._spaces).hierarchy, self._spaces
-
-    def from_guess(self, guess: Function, tol: float) -> Function:
+    def damped(self, guess: Function, tol: float) -> Function:
+        """The solution that damped steps reach from a guess."""
         try:
             return self.converged(guess, tol, damped=True)
         except Diverged as failure:

@@ -1,13 +1,18 @@
 """Checks of the arguments that the verbs share."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
 
+from tnpde.core.context import Context
 from tnpde.core.fields.field import Field, as_field
-from tnpde.core.spaces.fem.mesh import Mesh
-from tnpde.solver.algorithms.adjoint import Bindings
+from tnpde.core.spaces.box import Box
+from tnpde.solver.api.bindings import Bindings
+from tnpde.solver.learning.loop import reporting
+from tnpde.solver.problems.equation import Equation
 from tnpde.solver.problems.pde import PDE
 
 
@@ -17,21 +22,29 @@ def check_pde(pde: Any) -> PDE:
     return pde
 
 
-def check_plain(pde: PDE, what: str) -> PDE:
+def check_plain(equation: Equation, what: str) -> Equation:
     """For what serves only linear problems on a box, without parameters."""
-    extras = {"a mesh": isinstance(pde.domain, Mesh), "parameters": pde.box.random}
-    for name, present in (extras | {"a nonlinearity": pde.nonlinearity}).items():
+    extras = {"a mesh": equation.mesh, "parameters": equation.box.random}
+    for name, present in (extras | {"a nonlinearity": equation.nonlinearity}).items():
         if present:
-            raise ValueError(f"{what} cannot serve a PDE with {name}. Use tn.solve as it comes.")
-    return pde
+            raise ValueError(
+                f"{what} cannot serve a PDE with {name}. Use tn.solve with its default method."
+            )
+    return equation
 
 
-def check_constant(bindings: Bindings, verb: str) -> Bindings:
-    if bindings.tensors:
+def check_sign(equation: Equation, consequence: str) -> None:
+    if equation.sign < 0:
         raise ValueError(
-            f"No gradient flows through {verb} to values[{bindings.symbols[0]}]. Detach it."
+            f"With second derivatives of this sign, as in Δu, {consequence}. Negate the terms."
         )
-    return bindings
+
+
+@contextmanager
+def running(context: Context, progress: bool | None, name: str) -> Iterator[Context]:
+    """The context of a call while it runs, with its deadline enforced and its progress shown."""
+    with reporting(progress, name) as report, context.deadline.enforced():
+        yield replace(context, report=report)
 
 
 def check_device(device: Any) -> torch.device:
@@ -41,9 +54,9 @@ def check_device(device: Any) -> torch.device:
     return result
 
 
-def check_sources(sources: Any, pde: PDE, bindings: Bindings) -> list[Field]:
+def check_sources(sources: Any, box: Box, bindings: Bindings) -> list[Field]:
     """A list of sources; one alone is a list of one."""
     single = isinstance(sources, str) or getattr(sources, "ndim", None) == 0
     own = sources if isinstance(sources, Iterable) and not single else [sources]
-    fields = (as_field(source, pde.box, f"Source {k}") for k, source in enumerate(own))
-    return [field.bound(pde.box, bindings.numbers) for field in fields]
+    fields = (as_field(source, box, f"Source {k}") for k, source in enumerate(own))
+    return [field.bound(box, bindings.numbers) for field in fields]

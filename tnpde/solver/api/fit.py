@@ -13,8 +13,8 @@ from tnpde.core.functions.function import Function
 from tnpde.core.functions.separated import ZERO
 from tnpde.core.limits import MAX_SAMPLES, AccuracyError, check_tol
 from tnpde.core.spaces.box import Box
-from tnpde.solver.algorithms.adjoint import Bindings
-from tnpde.solver.api.arguments import check_constant, check_device
+from tnpde.solver.api.arguments import check_device
+from tnpde.solver.api.bindings import Bindings
 from tnpde.solver.api.natural_gradient import NaturalGradient
 from tnpde.solver.learning.loop import reporting
 from tnpde.solver.learning.natural.fitting import DataFit, Fit, SampledFit
@@ -53,7 +53,7 @@ def fit(
             return Function.of(domain, ZERO).to(where)
         run = DataFit(points, data, model, own, own.max_rank, seed, deadline)
     else:
-        numbers = check_constant(Bindings(values, domain.x), "fit").numbers
+        numbers = Bindings(values, domain.x).constant("fit").numbers
         field = as_field(target, domain, "The target").bound(domain, numbers)
         if field.is_zero or (method is None and field.is_separable):
             exact = field.separated(Request(tol / 10, deadline=deadline, seed=seed))
@@ -72,7 +72,7 @@ def fit(
     result = result.with_estimate(run.error + separated.error)
     result.evaluations, result.history = run.evaluations, run.history
     if not result.error_estimate <= tol:
-        cause = obstacle or "the model has no train of low rank. Loosen tol"
+        cause = obstacle or "the model has no train of low rank"
         raise AccuracyError.missed(result.error_estimate, tol, cause, result)
     return result
 

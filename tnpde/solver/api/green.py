@@ -1,31 +1,51 @@
 """``Green``: the solution operator of a PDE."""
 
-from functools import partial
+from dataclasses import replace
+from functools import cache
 from typing import Any, overload
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from tnpde.core.context import isolated
 from tnpde.core.fields.field import Field, as_field
+from tnpde.core.functions.autograd import Derivatives, Link
 from tnpde.core.functions.function import Function
-from tnpde.core.kernels.low_rank import DecGreenNetTT, paired
-from tnpde.core.limits import AccuracyError
+from tnpde.core.kernels.low_rank import paired
+from tnpde.core.limits import AccuracyError, check_tol
 from tnpde.core.linalg import exponential_sums
 from tnpde.core.spaces.features import Combination, Features
 from tnpde.core.tensors import export
 from tnpde.core.tensors.plans import shared
-from tnpde.core.tensors.train import Train
-from tnpde.solver.algorithms.adjoint import Adjoint, Bindings
-from tnpde.solver.algorithms.differences import Differences
-from tnpde.solver.api.arguments import check_plain
+from tnpde.solver.api.arguments import check_device, check_pde, check_plain
+from tnpde.solver.api.bindings import Bindings
 from tnpde.solver.api.methods import Galerkin, Method, Prepared
-from tnpde.solver.discretisation.fitted.refit import error_against, reference_solution
-from tnpde.solver.discretisation.tensor.linear import Report
 from tnpde.solver.discretisation.tensor.point_kernel import kernel
 from tnpde.solver.discretisation.tensor.system import System
 from tnpde.solver.learning.loop import reporting
-from tnpde.solver.problems.pde import PDE
+from tnpde.solver.problems.equation import Problem
+from tnpde.solver.problems.pde import PDE, as_pde
+
+
+@isolated()
+def green(
+    pde: PDE,
+    tol: float = 1e-6,
+    *,
+    values: Any = None,
+    method: Method | None = None,
+    device: Any = None,
+    progress: bool | None = None,
+    seed: int = 0,
+) -> "Green":
+    """The Green's function of a PDE, for every source."""
+    bindings = Bindings(values, check_pde(pde).box.x)
+    if not (method is None or (isinstance(method, Method) and not isinstance(method, type))):
+        raise TypeError(f"method must be a Method such as Galerkin(), not {method!r:.60}.")
+    return Green(
+        pde, check_tol(tol), method or Galerkin(), bindings, check_device(device), seed, progress
+    )
 
 
 class Green:
@@ -45,23 +65,28 @@ class Green:
         seed: int,
         progress: bool | None,
     ) -> None:
-        self.pde, self.tol, self.method, self.bindings = pde, tol, method, bindings
-        self._progress, arguments = progress, (pde.bound(bindings.numbers), tol, device, seed)
-        self._solve = method.prepare(*arguments)
-        self.prepared = (
-            self._solve if isinstance(self._solve, Prepared) else Galerkin().prepare(*arguments)
+        self.pde, self.tol, self.method = pde, tol, method
+        self._bindings, self._progress = bindings, progress
+        bound = as_pde(pde.equation.bound(bindings.numbers))
+        self._solver = method.prepare(bound, tol, device, seed)
+        # Another method's kernel and derivatives come from Galerkin's.
+        self._galerkin = (
+            self._solver
+            if isinstance(self._solver, Prepared)
+            else Galerkin().prepare(bound, tol, device, seed)
         )
 
     @overload
     def __call__(self, source: list[Any] | tuple[Any, ...]) -> list[Function]: ...
     @overload
     def __call__(self, source: Any) -> Function: ...
+    @isolated()
     def __call__(self, source: Any) -> Function | list[Function]:
         """The solution for a source, or a list of them for a list. If one of a list fails, the
         error's ``best`` is the list up to and with that one."""
         if not isinstance(source, list | tuple):
             return self.solve(as_field(source, self.pde.box, "The source"))
-        fields = [as_field(own, self.pde.box, f"Source {k}") for k, own in enumerate(source)]
+        fields = [as_field(entry, self.pde.box, f"Source {k}") for k, entry in enumerate(source)]
         results: list[Function] = []
         for field in fields:
             try:
@@ -71,54 +96,57 @@ class Green:
         return results
 
     def solve(self, source: Field, guess: Field | None = None) -> Function:
-        bindings, prepared, last = self.bindings, self.prepared, None
-        bound, start = (
-            own and own.bound(self.pde.box, bindings.numbers) for own in (source, guess)
+        bindings, galerkin, box = self._bindings, self._galerkin, self.pde.box
+        problem = Problem.stationary(self.pde.equation, source)
+        bindings.check_differentiable(problem)
+        source, guess = (
+            source.bound(box, bindings.numbers),
+            guess and guess.bound(box, bindings.numbers),
         )
-        assert bound is not None
         with reporting(self._progress, "refine") as report:
-            if self._solve is prepared:
-                u, last = prepared.solved(bound, report, start)
+            if self._solver is galerkin:
+                solution = galerkin.solution(
+                    source, replace(galerkin.context(), report=report), guess
+                )
+                u = solution.function
+            elif guess is not None and problem.equation.nonlinearity:
+                raise ValueError(f"{self.method!r:.60} takes no guess. Use method=Galerkin().")
             else:
-                u = self._solve(bound, report)
+                solution, u = None, self._solver(source, report)
         if not bindings.tensors:
             return u
-        for field in (source, *self.pde.fields):
-            for symbol in field.free_symbols.intersection(bindings.symbols):
-                field.check_smooth(symbol)
-        if last is not None:
-            settings = partial(prepared.method.settings, prepared.device, prepared.seed)
-            return u.depending(Adjoint(self.pde, source, bindings, u, last, self.tol, settings))
 
-        def compute(numbers: dict[Any, float], tol: float) -> Function:
-            nearby = Green(
-                self.pde, tol, self.method, Bindings(numbers), prepared.device, prepared.seed, False
-            )
-            return nearby.solve(source, guess)
+        @cache
+        def derivatives() -> Derivatives:
+            context = galerkin.context(long=True)
+            known = solution or galerkin.solution(source, context, as_field(u, box, "guess"))
+            rates = bindings.rates(problem, galerkin.equation.sign)
+            return known.derivatives(rates, self.tol, context)
 
-        return u.depending(Differences(bindings, compute, u, self.tol).of(lambda side: side))
+        return u.linked([Link(bindings.tensors, derivatives)])
 
-    def loosened(self, tol: float) -> "Green":
-        """That of the same PDE, to another tolerance."""
-        own = self.prepared
-        return Green(
-            self.pde, tol, self.method, self.bindings, own.device, own.seed, self._progress
-        )
+    def with_tol(self, tol: float) -> "Green":
+        """The Green's function of the same PDE, with a new tolerance."""
+        device, seed = self._galerkin.device, self._galerkin.seed
+        return Green(self.pde, tol, self.method, self._bindings, device, seed, self._progress)
 
+    @isolated()
     def kernel(self, x: Any, y: Any) -> Tensor:
         """Values ``(n,)`` of ``G(x, y)`` at pairs of points ``(n, d)``, each to relative ``tol``.
 
         The operator must be a sum of one-axis operators with a positive spectrum. The values
         carry no gradients.
         """
-        check_plain(self.pde, "kernel")
+        check_plain(self.pde.equation, "kernel")
         like = torch.from_numpy(np.zeros(1))
         first, second = paired(*(self.pde.box.to_unit(p, like).detach() for p in (x, y)))
-        return kernel(self.prepared.solver().hierarchy, first.numpy(), second.numpy(), self.tol)
+        return kernel(
+            self._galerkin.polynomials().hierarchy, first.numpy(), second.numpy(), self.tol
+        )
 
     def _system(self) -> System:
-        check_plain(self.pde, "An operator train")
-        solver = self.prepared.solver()
+        check_plain(self.pde.equation, "An operator train")
+        solver = self._galerkin.polynomials()
         return solver.hierarchy.levels(solver.spaces).fine
 
     @property
@@ -152,66 +180,9 @@ class Green:
         )
         export.check_size(zip(bonds, system.free, system.free, strict=True), remedy)
         train = exponential_sums.inverse(system.pencils, times, form.symmetric).scaled(
-            form.pde.sign
+            form.equation.sign
         )
         return export.to_cp(train) if format == "cp" else export.to_tt_matrix(train)
 
     def __repr__(self) -> str:
         return f"Green({self.pde}, tol={self.tol:g})"
-
-
-class LearnedGreen(Green):
-    """A Green's function for one family of sources. Every answer is that of ``model``, and is
-    checked against an independent solve before it is returned."""
-
-    def __init__(
-        self, prepared: Prepared, model: DecGreenNetTT, bindings: Bindings, progress: bool | None
-    ) -> None:
-        self.pde = prepared.pde
-        self.tol = prepared.tol
-        self.method = prepared.method
-        self.model = model
-        self.prepared, self._solve = prepared, self._checked
-        self.bindings, self._progress = bindings, progress
-
-    def _checked(self, source: Field, report: Report) -> Function:
-        solver, deadline = self.prepared.solver(), self.prepared.deadline()
-        result = self.model.function(source)
-        # A rough certificate is the quicker, and decides all but close cases.
-        for tol in (5 * self.tol, self.tol / 2):
-            reference, cause = reference_solution(solver, source, tol, deadline)
-            result = result.with_estimate(error_against(result, reference, self.tol))
-            if result.error_estimate <= self.tol:
-                return result
-            if result.error_estimate - 2 * reference.error_estimate > self.tol:
-                cause = ""
-                break
-        outside = (
-            "the source is outside the family that G was learned on. Add it to the sources, or "
-            "use tn.green"
-        )
-        raise AccuracyError.missed(result.error_estimate, self.tol, cause or outside, result)
-
-    def kernel(self, x: Any, y: Any) -> Tensor:
-        """Values of the projection of the true kernel onto the family. It has the model's rank,
-        and is not close to the true kernel at any point."""
-        return self.model.kernel(x, y)
-
-    @property
-    def features(self) -> list[Features]:
-        """Those of the modes of ``to_tensorly``."""
-        networks = [*list(self.model.trunk.networks)[::-1], *self.model.branch.networks]
-        return [network.frozen() for network in networks]
-
-    def to_tensorly(self, format: str = "tt") -> Any:
-        """The kernel's coefficients as a ``TTTensor``: the groups of ``x`` from the last to the
-        first, and then those of ``y``. The bond in the middle has the model's rank."""
-        export.check_format(format)
-        trunk, branch = self.model.trunk, self.model.branch
-        cores = [head.transpose(0, 2) for head in list(trunk.heads)[::-1]] + list(branch.heads)
-        log_scale = trunk.log_scale + branch.log_scale - self.pde.box.log_volume
-        train = Train.of([core.detach() for core in cores], log_scale)
-        return export.to_cp(train) if format == "cp" else export.to_tt(train)
-
-    def __repr__(self) -> str:
-        return f"Green({self.pde}, tol={self.tol:g}, learned with rank {self.model.trunk.ranks[0]})"

@@ -3,26 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any, Protocol, runtime_checkable
 
 import torch
 
+from tnpde.core.context import Context, Deadline, Report
 from tnpde.core.fields.field import Field
 from tnpde.core.functions.function import Function
-from tnpde.core.limits import Deadline, RoughData
 from tnpde.core.spaces.features import Features
-from tnpde.core.spaces.fem.mesh import Mesh
-from tnpde.solver.algorithms.newton import Newton
-from tnpde.solver.algorithms.rough import Successive, blurred, with_blurred_data
+from tnpde.solver.algorithms.stationary import Solution, discretise, solved
 from tnpde.solver.api.arguments import check_plain
-from tnpde.solver.discretisation.fem.stationary import solve_on_mesh
 from tnpde.solver.discretisation.fitted.families import Family, Neural, Sized
-from tnpde.solver.discretisation.fitted.refit import solve_in, unsuitable
-from tnpde.solver.discretisation.tensor.hierarchy import Spaces
-from tnpde.solver.discretisation.tensor.linear import Refinement, Report, Solver, silent
-from tnpde.solver.discretisation.tensor.settings import Settings
+from tnpde.solver.discretisation.fitted.refit import FittedFeatures, unsuitable
+from tnpde.solver.discretisation.protocol import Discretisation
+from tnpde.solver.discretisation.tensor.tensor_product import TensorProduct
+from tnpde.solver.problems.equation import Equation
 from tnpde.solver.problems.pde import PDE
 
 SHORT_LIMIT, LONG_LIMIT = 90.0, 280.0  # seconds
@@ -85,75 +81,64 @@ class Galerkin:
         check_limits(self.time_limit, max_rank=self.max_rank)
 
     def prepare(self, pde: PDE, tol: float, device: torch.device, seed: int) -> Prepared:
-        return Prepared(self, pde, tol, device, seed)
+        return Prepared(self, pde.equation, tol, device, seed)
 
-    def settings(self, device: torch.device, seed: int, report: Report = silent) -> Settings:
-        """Those of a call that makes many linear solves."""
-        return Settings(
-            self.max_rank, device, seed, Deadline(self.time_limit or LONG_LIMIT), report
+    def context(self, device: torch.device, seed: int, limit: float = LONG_LIMIT) -> Context:
+        """The context of a call that starts now, with ``limit`` seconds unless the user set one."""
+        return Context(device, seed, self.max_rank, Deadline(self.time_limit or limit))
+
+
+def polynomial_method(method: Any, verb: str) -> Galerkin:
+    """The method of a verb that has only the default features."""
+    if not isinstance(method, Galerkin | None) or (method and (method.features or method.groups)):
+        raise TypeError(
+            f"{verb} takes method=Galerkin(max_rank=, time_limit=), not {method!r:.80}."
         )
+    return method or Galerkin()
 
 
 class Prepared:
-    """Galerkin's method, bound to a PDE. The first call sets it up, within its own time limit."""
+    """Galerkin's method, bound to an equation. The first call discretises it, within its own time
+    limit, and later ones start from the spaces that earlier ones reached."""
 
     def __init__(
-        self, method: Galerkin, pde: PDE, tol: float, device: torch.device, seed: int
+        self, method: Galerkin, equation: Equation, tol: float, device: torch.device, seed: int
     ) -> None:
-        self.method, self.pde, self.tol, self.device, self.seed = method, pde, tol, device, seed
-        self.groups = pde.box.groups(method.groups)
+        self.method, self.equation, self.tol = method, equation, tol
+        self.device, self.seed, self.groups = device, seed, equation.box.groups(method.groups)
         if method.features is None and method.groups is not None:
             raise ValueError("groups needs features of several axes, such as features=Neural().")
         if method.features is not None:
-            check_plain(pde, "Features other than the default")
-            if reason := unsuitable(pde, self.groups):
+            check_plain(equation, "Features other than the default")
+            if reason := unsuitable(equation, self.groups):
                 raise ValueError(reason)
-        self.existing: Solver | None = None
+        self.existing: Discretisation | None = None
 
-    def deadline(self, long: bool = False) -> Deadline:
-        default = LONG_LIMIT if long or self.pde.box.random else SHORT_LIMIT
-        return Deadline(self.method.time_limit or default)
+    def context(self, long: bool = False) -> Context:
+        long = long or bool(self.equation.box.random or self.equation.nonlinearity)
+        return self.method.context(self.device, self.seed, LONG_LIMIT if long else SHORT_LIMIT)
 
-    def solver(self, deadline: Deadline | None = None) -> Solver:
-        """The solver in the default features, which also certifies all others."""
+    def discretisation(self, context: Context | None = None) -> Discretisation:
         if self.existing is None:
-            tol = self.tol if self.method.features is None else self.tol / 10
-            limit = deadline or self.deadline()
-            self.existing = Solver(
-                self.pde, tol, self.method.max_rank, self.device, self.seed, limit
-            )
+            context, features = context or self.context(), self.method.features
+            if features is None:
+                self.existing = discretise(self.equation, self.tol, context)
+            else:
+                family = features if isinstance(features, Family) else Sized(features)
+                self.existing = FittedFeatures(
+                    self.equation, self.tol, context, family, self.groups
+                )
         return self.existing
 
-    def _blurred(self, source: Field, deadline: Deadline, blur: float, tol: float) -> Function:
-        settings = self.method.max_rank, self.device, self.seed, deadline
-        solver = Solver(with_blurred_data(self.pde, blur), tol, *settings)
-        return solver.solve(blurred(source, blur), tol, deadline)
+    def polynomials(self, context: Context | None = None) -> TensorProduct:
+        """The discretisation in the default features, of an equation on a box."""
+        discretisation = self.discretisation(context)
+        assert isinstance(discretisation, TensorProduct)
+        return discretisation
+
+    def solution(self, source: Field, context: Context, guess: Field | None = None) -> Solution:
+        with context.deadline.enforced():
+            return solved(self.discretisation(context), source, self.tol, context, guess)
 
     def __call__(self, source: Field, report: Report) -> Function:
-        return self.solved(source, report)[0]
-
-    def solved(
-        self, source: Field, report: Report, guess: Field | None = None
-    ) -> tuple[Function, Callable[[], Spaces] | None]:
-        """The solution, and where there is one the spaces of the linear system that it solves."""
-        deadline, features = self.deadline(), self.method.features
-        if self.pde.nonlinearity:
-            newton = Newton(self.pde, source, self.method.settings(self.device, self.seed, report))
-            u = newton.continued(self.tol) if guess is None else newton.guessed(guess, self.tol)
-            return u, None if u.on_mesh else lambda: newton.jacobian(u, self.tol)
-        if isinstance(self.pde.domain, Mesh):
-            settings = self.tol, self.method.max_rank, self.device, self.seed
-            return solve_on_mesh(self.pde, source, *settings, deadline, report), None
-        if features is None:
-            run = Refinement(self.solver(deadline), source, self.tol, deadline, report)
-            try:
-                return run.run(), lambda: (run.solver.hierarchy, run.spaces)
-            except RoughData as failure:
-                if deadline.passed or self.solver().form.worst[0] > self.tol:
-                    raise
-                compute = partial(self._blurred, source, deadline)
-                return Successive(compute, self.tol, failure).value(lambda u: u), None
-        family = features if isinstance(features, Family) else Sized(features)
-        return solve_in(
-            self.solver(deadline), source, family, self.groups, self.tol, deadline
-        ), None
+        return self.solution(source, replace(self.context(), report=report)).function

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from tnpde.core.context import Deadline, Report
 from tnpde.core.fields.cross import Request
 from tnpde.core.fields.field import Field
 from tnpde.core.functions.function import Function
 from tnpde.core.functions.separated import Separated
-from tnpde.core.limits import MAX_SAMPLES, AccuracyError, Deadline
+from tnpde.core.limits import MAX_SAMPLES, AccuracyError
 from tnpde.core.spaces.box import Box
 from tnpde.core.spaces.fem.mesh import Mesh
 from tnpde.core.tensors.trees import Tree
@@ -22,12 +23,12 @@ from tnpde.solver.api.methods import LONG_LIMIT, check_limits
 from tnpde.solver.discretisation.fem.box_space import resolved_on_box
 from tnpde.solver.discretisation.fem.expansions import AffineProblem, draw
 from tnpde.solver.discretisation.fem.stationary import resolved
-from tnpde.solver.discretisation.tensor.linear import Report
 from tnpde.solver.learning.natural.descent import Scheme
 from tnpde.solver.learning.natural.energy import EnergyFit
 from tnpde.solver.learning.natural.framework import Model
 from tnpde.solver.learning.natural.objectives import check_energy
 from tnpde.solver.learning.natural.tensor_networks import TensorNetwork
+from tnpde.solver.problems.equation import Equation
 from tnpde.solver.problems.pde import PDE
 
 
@@ -79,7 +80,7 @@ class NaturalGradient(Scheme):
     def prepare(
         self, pde: PDE, tol: float, device: torch.device, seed: int
     ) -> Callable[[Field, Report], Function]:
-        check_energy(pde)
+        check_energy(pde.equation)
         if len(pde.box.space) > 3:
             raise ValueError(
                 f"NaturalGradient keeps space in one core, of up to 3 axes, but the box has "
@@ -90,11 +91,11 @@ class NaturalGradient(Scheme):
             start = self.start(pde.parameters, device)
             if not isinstance(start, TensorNetwork):
                 raise TypeError(f"solve takes a train or a tree as its model, not {start!r:.60}.")
-        return partial(self._solve, pde, start, tol, device, seed)
+        return partial(self._solve, pde.equation, start, tol, device, seed)
 
     def _solve(
         self,
-        pde: PDE,
+        pde: Equation,
         start: Any,
         tol: float,
         device: torch.device,
@@ -125,6 +126,6 @@ class NaturalGradient(Scheme):
                     break
             result.history = fit.history
         if result.error_estimate > tol:
-            cause = obstacle or "space is not resolved. Loosen tol"
+            cause = obstacle or "space is not resolved"
             raise AccuracyError.missed(result.error_estimate, tol, cause, result.to(device))
         return result.to(device)

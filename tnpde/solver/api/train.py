@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tnpde.core.context import isolated
 from tnpde.core.fields.field import Field
 from tnpde.core.kernels.low_rank import DecGreenNetTT, LowRank
 from tnpde.core.kernels.model import Model
 from tnpde.core.limits import AccuracyError
-from tnpde.solver.algorithms.adjoint import Bindings
 from tnpde.solver.api.arguments import (
-    check_constant,
     check_device,
     check_pde,
     check_plain,
     check_sources,
 )
+from tnpde.solver.api.bindings import Bindings
 from tnpde.solver.api.methods import Galerkin, Prepared
 from tnpde.solver.api.natural_gradient import NaturalGradient
 from tnpde.solver.discretisation.fitted.refit import reference_solution
@@ -29,6 +29,7 @@ from tnpde.solver.learning.loop import Callback, CheckpointStore, History, Stepp
 from tnpde.solver.learning.losses import Energy, LossSettings, Objective, Residual
 from tnpde.solver.learning.natural.operators import NaturalSteps
 from tnpde.solver.learning.optimisers import Factory, GaussNewton, GaussNewtonSteps, TorchSteps
+from tnpde.solver.problems.equation import Equation
 from tnpde.solver.problems.pde import PDE
 
 _SECOND_ORDER = 20_000  # about the parameters, up to which Gauss-Newton is the default
@@ -82,6 +83,7 @@ class Training:
                 raise ValueError(f"{name} must be a whole number, not {value!r}.")
 
 
+@isolated()
 def train(
     model: Model,
     pde: PDE,
@@ -99,9 +101,9 @@ def train(
     ``data`` are measurements, each ``(source, points, values)`` or ``(source, solution)``. With
     no ``sources``, the model learns from them alone.
     """
-    bindings = check_constant(Bindings(values, check_pde(pde).box.x), "train")
-    pde = check_plain(pde.bound(bindings.numbers), "train")
-    fields, data = check_sources(sources, pde, bindings), list(data or ())
+    bindings = Bindings(values, check_pde(pde).box.x).constant("train")
+    equation = check_plain(pde.equation.bound(bindings.numbers), "train")
+    fields, data = check_sources(sources, pde.box, bindings), list(data or ())
     method = Training(method) if isinstance(method, NaturalGradient) else method or Training()
     if not isinstance(model, Model) or not isinstance(method, Training):
         wrong = method if isinstance(model, Model) else model
@@ -113,11 +115,11 @@ def train(
     if device is not None:
         model.to(check_device(device))
     optimizer = method.optimizer or _default(
-        model, pde, len(fields) + len(data), data, method.loss, bool(method.checkpoint)
+        model, equation, len(fields) + len(data), data, method.loss, bool(method.checkpoint)
     )
-    if isinstance(optimizer, Alternating) and (reason := why_not(model, pde, data)):
+    if isinstance(optimizer, Alternating) and (reason := why_not(model, equation, data)):
         raise ValueError(reason)
-    model.impose(pde.boundary.zero_faces)
+    model.impose(equation.boundary.zero_faces)
     loop = partial(
         run,
         steps=method.steps,
@@ -134,16 +136,20 @@ def train(
         if optimizer.aim(model) < least_tol(model):
             cause = f"{model.like.dtype} allows no tol below {least_tol(model):g}. Use float64"
             raise AccuracyError.missed(math.inf, optimizer.aim(model), cause)
-        prepared = Galerkin().prepare(pde, optimizer.aim(model) / 10, model.like.device, seed)
-        heads = HeadSteps(model, prepared.solver(), fields, optimizer, prepared.deadline(long=True))
+        prepared = Prepared(
+            Galerkin(), equation, optimizer.aim(model) / 10, model.like.device, seed
+        )
+        heads = HeadSteps(
+            model, prepared.polynomials(), fields, optimizer, prepared.context(long=True)
+        )
         history = loop(heads)
         history.error = heads.error
         return history
     if isinstance(model, LowRank):
-        model.bias.requires_grad_(pde.boundary.has_data)
-    prepared = Galerkin().prepare(pde, 1e-8, model.like.device, seed)
+        model.bias.requires_grad_(equation.boundary.has_data)
+    prepared = Prepared(Galerkin(), equation, 1e-8, model.like.device, seed)
     objective = Objective(
-        model, prepared.solver().form, fields, data, method.loss or Residual(), seed
+        model, prepared.polynomials().form, fields, data, method.loss or Residual(), seed
     )
     stepper: Stepper
     if isinstance(optimizer, NaturalGradient):
@@ -158,9 +164,9 @@ def train(
 
 
 def _default(
-    model: Model, pde: PDE, sources: int, data: Any, loss: LossSettings | None, kept: bool
+    model: Model, equation: Equation, sources: int, data: Any, loss: LossSettings | None, kept: bool
 ) -> Any:
-    if loss is None and not kept and why_not(model, pde, data) is None:
+    if loss is None and not kept and why_not(model, equation, data) is None:
         return Alternating()
     small = sum(p.numel() for p in model.parameters()) * math.sqrt(sources) <= _SECOND_ORDER
     return GaussNewton() if small and not isinstance(loss, Energy) else torch.optim.Adam
@@ -177,10 +183,10 @@ def _measure(
 
 
 def _error(prepared: Prepared, points: Tensor, source: Field, answer: Tensor) -> float:
-    error, deadline = math.nan, prepared.deadline()
+    error, context = math.nan, prepared.context()
     for tol in (1e-3, 1e-6, 1e-9):
         try:
-            exact = reference_solution(prepared.solver(), source, tol, deadline)[0](points)
+            exact = reference_solution(prepared.polynomials(), source, tol, context)[0](points)
         except AccuracyError:
             break
         if (error := float((answer - exact).norm() / exact.norm())) > tol:

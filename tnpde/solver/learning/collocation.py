@@ -106,7 +106,9 @@ class Sampler:
         return Rows(points.to(like), coefficients, targets, tuple(columns), self.own)
 
     def source_values(self, points: Tensor) -> Tensor:
-        return self.form.pde.sign * torch.stack([source.at(points) for source in self.sources], 1)
+        return self.form.equation.sign * torch.stack(
+            [source.at(points) for source in self.sources], 1
+        )
 
     def interior(self, terms: Sequence[WeakTerm], count: int) -> Rows:
         points = self.inside(count)

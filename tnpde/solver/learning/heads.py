@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tnpde.core.context import Context
 from tnpde.core.fields.field import Field
 from tnpde.core.functions.separated import ZERO
 from tnpde.core.kernels.low_rank import DecGreenNetTT
 from tnpde.core.kernels.neural_train import NeuralTrain
-from tnpde.core.limits import Deadline, check_tol
+from tnpde.core.limits import check_tol
 from tnpde.core.spaces.grids import Grid, gauss_rule
 from tnpde.core.spaces.networks import Perceptron
 from tnpde.core.spaces.partition import CONSTANT, Partition, integrating, union
@@ -28,9 +29,9 @@ from tnpde.solver.discretisation.fitted.refit import (
     reference_solution,
     unsuitable,
 )
-from tnpde.solver.discretisation.tensor.linear import Solver
 from tnpde.solver.discretisation.tensor.system import System
-from tnpde.solver.problems.pde import PDE
+from tnpde.solver.discretisation.tensor.tensor_product import TensorProduct
+from tnpde.solver.problems.equation import Equation
 
 
 @dataclass(frozen=True)
@@ -60,13 +61,13 @@ def least_tol(model: DecGreenNetTT) -> float:
     return 1e-4 if model.like.dtype == torch.float32 else 0.0
 
 
-def why_not(model: Any, pde: PDE, data: Any) -> str | None:
+def why_not(model: Any, equation: Equation, data: Any) -> str | None:
     """Why alternating solves cannot train this model, if they cannot."""
     if not isinstance(model, DecGreenNetTT) or model.dense_trunk or model.boundary != "exact":
         return "Alternating solves need a DecGreenNetTT with a train trunk and boundary='exact'."
     if data:
         return "Alternating solves do not use measured data. Use GaussNewton or a torch optimiser."
-    return unsuitable(pde, model.trunk.groups)
+    return unsuitable(equation, model.trunk.groups)
 
 
 class HeadSteps:
@@ -75,22 +76,27 @@ class HeadSteps:
     def __init__(
         self,
         model: DecGreenNetTT,
-        solver: Solver,
+        solver: TensorProduct,
         sources: Sequence[Field],
         options: Alternating,
-        deadline: Deadline,
+        context: Context,
     ) -> None:
-        self.model, self.sources, self.options, self.deadline = model, sources, options, deadline
+        self.model, self.sources, self.options, self.deadline = (
+            model,
+            sources,
+            options,
+            context.deadline,
+        )
         self.tol, self.groups = options.aim(model), model.trunk.groups
         self.references, causes = zip(
-            *(reference_solution(solver, f, self.tol, deadline) for f in sources), strict=True
+            *(reference_solution(solver, f, self.tol, context) for f in sources), strict=True
         )
         self.cause = max(causes)  # what kept a certificate from its tolerance
         if all(reference.separated.is_zero for reference in self.references):
             raise ValueError(
                 "Every source and all boundary data are zero, so there is nothing to learn."
             )
-        self.refit = Refit(solver, sources, self.references, self.groups)
+        self.refit = Refit(solver, sources, self.references, self.groups, context)
         self.aim, self.error, self.finished = self.tol / 8, math.inf, False
 
     def validate(self) -> float:
@@ -115,13 +121,13 @@ class HeadSteps:
         trunk, to_branch, bias = _projection(system, span, log_scale)
 
         heads = list(map(on_mode, maps, trunk))
-        branch = [refit.solver.pde.sign * torch.tensordot(to_branch, heads[0], 1), *heads[1:]]
+        branch = [refit.solver.equation.sign * torch.tensordot(to_branch, heads[0], 1), *heads[1:]]
         networks: list[Perceptron] = features  # type: ignore[assignment]
         model.install(
             NeuralTrain(self.groups, networks, heads, log_scale).to(like),
             NeuralTrain(self.groups, networks, branch, -log_scale).to(like),
             self._grid(networks),
-            bias.to(like) if refit.solver.pde.boundary.has_data else None,
+            bias.to(like) if refit.solver.equation.boundary.has_data else None,
         )
         model.source_tol = min(self.aim / 10, 10 * max(1e-9, *(s.error for s in refit.sources)))
         pairs = zip(self.sources, self.references, strict=True)
@@ -149,7 +155,7 @@ class HeadSteps:
         tol, (rank, inner) = self.aim / 4 / math.sqrt(len(solutions)), self.model.rank_limits
         cores = rounded(rounded_sum(mirrored, tol / 2), tol).plain()[0]
         if rank or inner:
-            limits = [inner or self.refit.solver.max_rank] * (len(cores) - 2) + [
+            limits = [inner or self.refit.context.rank_limit] * (len(cores) - 2) + [
                 rank or len(solutions)
             ]
             cores = rounded(Train.of(cores), tol, limits).plain()[0]

@@ -115,7 +115,9 @@ class Objective:
         train = isinstance(model, DecGreenNetTT) and max(map(len, model.trunk.groups)) <= 2
         if sources and train and not model.dense_trunk and loss.points is None:
             mine = list(sources[self.processes.part(len(sources))] or sources[:1])
-            separated = [separated_source(f, Request(1e-10)).scaled(form.pde.sign) for f in mine]
+            separated = [
+                separated_source(f, Request(1e-10)).scaled(form.equation.sign) for f in mine
+            ]
             self._integrals = Integrals(model, self._terms, separated)  # type: ignore[arg-type]
 
     def draw(self, rows_only: bool = False, held_out: bool = False) -> Batch:

@@ -129,7 +129,7 @@ def _checked(condition: Any) -> Condition:
 def _faces(bc: Any, box: Box) -> Iterator[tuple[Any, Condition]]:
     if not isinstance(bc, list | tuple):
         bc = [bc] * box.dim
-    elif box.dim == 1 and isinstance(bc, tuple) and len(bc) == 2:
+    elif box.dim == 1 and len(bc) == 2:
         bc = [bc]
     if len(bc) != box.dim:
         raise ValueError(

@@ -9,13 +9,13 @@ from tnpde.core.spaces.box import Box
 from tnpde.core.spaces.fem.mesh import Mesh
 from tnpde.core.spaces.laws import quantiles
 from tnpde.core.spaces.search import local_maxima, scatter
-from tnpde.solver.problems.terms import Part
+from tnpde.solver.problems.terms import FormTerm
 
 _FAR = 1e4  # how far to follow an unbounded law, in lengths of its cut interval
 
 
 def check_diffusion(
-    parts: Sequence[Part],
+    terms: Sequence[FormTerm],
     box: Box,
     mesh: Mesh | None = None,
     nodes: Mapping[int, np.ndarray] | None = None,
@@ -25,18 +25,20 @@ def check_diffusion(
 
     ``nodes`` are coordinates on each axis at which the coefficients are known to have detail.
     """
-    diffusion = [part for part in parts if part.test is not None]
-    diagonal: dict[int | None, list[Part]] = {axis: [] for axis in box.space}
-    for part in diffusion:
-        if part.trial == part.test:
-            diagonal[part.test].append(part)
-    distinct = {tuple((p.field.key, p.scale) for p in own): axis for axis, own in diagonal.items()}
+    diffusion = [term for term in terms if term.test]
+    diagonal: dict[int, list[FormTerm]] = {axis: [] for axis in box.space}
+    for term in diffusion:
+        if term.trial == term.test:
+            diagonal[term.test[0]].append(term)
+    distinct = {
+        tuple((p.field.key, p.scale) for p in entries): axis for axis, entries in diagonal.items()
+    }
     contrast = 1.0
     for axis in distinct.values():
-        own = [part._replace(trial=0, test=0) for part in diagonal[axis]]
+        entries = [term._replace(trial=(0,), test=(0,)) for term in diagonal[axis]]
         what = "The diffusion" if len(distinct) == 1 else f"The diffusion along x{axis}"
-        contrast = max(contrast, _Matrix(own, 1, box, mesh).contrast(nodes or {}, f"{what} is"))
-    if any(part.trial != part.test for part in diffusion):
+        contrast = max(contrast, _Matrix(entries, 1, box, mesh).contrast(nodes or {}, f"{what} is"))
+    if any(term.trial != term.test for term in diffusion):
         what = "The diffusion matrix is not positive definite: its lowest eigenvalue is"
         contrast *= _Matrix(diffusion, len(box.space), box, mesh).contrast(nodes or {}, what)
     return contrast
@@ -45,16 +47,16 @@ def check_diffusion(
 class _Matrix:
     """A field of symmetric matrices, on the axes that it depends on."""
 
-    def __init__(self, parts: Sequence[Part], size: int, box: Box, mesh: Mesh | None) -> None:
-        self.parts, self.size, self.box, self.mesh = parts, size, box, mesh
+    def __init__(self, terms: Sequence[FormTerm], size: int, box: Box, mesh: Mesh | None) -> None:
+        self.terms, self.size, self.box, self.mesh = terms, size, box, mesh
         self.axes = sorted(
-            {a for part in parts for a in part.field.axes}.union(box.space if mesh else ())
+            {a for term in terms for a in term.field.axes}.union(box.space if mesh else ())
         )
         self.column = {axis: k for k, axis in enumerate(self.axes)}
 
     def __call__(self, points: np.ndarray, check: bool = True) -> np.ndarray:
         result = np.zeros((len(points), self.size, self.size))
-        for field, scale, trial, test in self.parts:
+        for field, scale, (trial,), (test,) in self.terms:
             values = field.sample(points[:, [self.column[axis] for axis in field.axes]], check)
             result[:, trial, test] += scale * np.nan_to_num(values).clip(-1e150, 1e150)
         return (result + result.swapaxes(1, 2)) / 2
@@ -92,7 +94,7 @@ class _Matrix:
             near = points[count:].clip(*np.where(remote, ends, [[0.0], [1.0]]))
             bad[count:] &= (extreme[count:] < 0) | (self.lowest(near, check=False) <= 0)
         self._refuse(points, extreme, bad, what)
-        if self._tails.any() and not any(isinstance(part.field, Stored) for part in self.parts):
+        if self._tails.any() and not any(isinstance(term.field, Stored) for term in self.terms):
             far = self._stretched(points)
             beyond = self.lowest(far, check=False)
             self._refuse(far, beyond, beyond < -1e-12 * abs(self(far, False)).max((1, 2)), what)

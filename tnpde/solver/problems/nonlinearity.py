@@ -13,7 +13,7 @@ import sympy as sp
 
 from tnpde.core.fields import expressions
 from tnpde.core.fields.field import Expression, Values
-from tnpde.core.spaces.box import Box
+from tnpde.core.spaces.box import TIME, Box
 
 U = sp.Dummy("u", real=True)
 
@@ -42,13 +42,26 @@ class Nonlinearity:
             isinstance(function, sp.Expr) and not isinstance(function, sp.Lambda)
         ):
             raise TypeError(f"{advice}, not {function!r:.60}.")
+        # A function of the axes, so that a derivative of it is seen and does not vanish.
+        unknown = sp.Function("u", real=True)(*box.x, TIME)
         try:
-            expr = function(U)
+            expr = function(unknown)
         except (TypeError, AttributeError) as error:
             raise TypeError(f"{advice}, but it raised: {error}") from error
         if not isinstance(expr, sp.Expr | numbers.Real):
             raise TypeError(f"{advice}, but it returned {expr!r:.60}.")
-        return None if expr == 0 else cls(sp.sympify(expr, strict=True))
+        expr = sp.sympify(expr, strict=True)
+        if expr.has(sp.Integral, sp.Subs) or any(d.has(unknown) for d in expr.atoms(sp.Derivative)):
+            raise ValueError(
+                "nonlinearity has a derivative or an integral of u, but it may depend only on the "
+                "value of u. Equations such as Burgers' are not supported."
+            )
+        expr = expr.xreplace({unknown: U})
+        if expr.has(unknown.func):
+            raise ValueError(
+                "nonlinearity takes u at another point or time, which is not supported."
+            )
+        return None if expr == 0 else cls(expr)
 
     def substituted(self, values: Values) -> Nonlinearity:
         return Nonlinearity(self.expr.xreplace({key: sp.Float(x) for key, x in values.items()}))

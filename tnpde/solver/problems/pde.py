@@ -4,22 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from copy import copy
 from typing import Any
 
 import numpy as np
 import sympy as sp
 from torch import Tensor
 
-from tnpde.core.fields.field import BlackBox, Field, Values, as_field
-from tnpde.core.functions.separated import Separated
+from tnpde.core.context import isolated
+from tnpde.core.fields.field import BlackBox, Field, as_field
 from tnpde.core.spaces.box import Box
 from tnpde.core.spaces.fem.mesh import Mesh
 from tnpde.core.spaces.parameters import Parameters
 from tnpde.solver.problems.conditions import Boundary, Dirichlet
-from tnpde.solver.problems.ellipticity import check_diffusion
+from tnpde.solver.problems.equation import Equation
 from tnpde.solver.problems.nonlinearity import Nonlinearity
-from tnpde.solver.problems.terms import Part, parts_of
+from tnpde.solver.problems.terms import FormTerm, form_terms
 
 _ZERO = Dirichlet(0)
 
@@ -51,17 +50,24 @@ class PDE:
 
     Attributes
     ----------
+    domain : Box or Mesh
+    parameters : Parameters or None
     box : Box
-        All the axes: those of the domain, the parameters, and in a step of time that too.
-    initial : Separated or None
-        In a step of time, the solution at its start.
-    steady : bool
-        Whether the operator is to be inverted, as opposed to followed in time or diagonalised.
+        All the axes: those of the domain, and then the parameters.
+
+    Raises
+    ------
+    ValueError
+        If the diffusion is not positive definite, or the conditions do not fit the domain.
+
+    Examples
+    --------
+    >>> box = tn.Box([(0, 1)] * 2)
+    >>> tn.PDE(box, advection=[1, 0], bc=tn.Dirichlet(box.x[1]))
+    PDE(-div(A grad u) + b·grad u = g on Box([(0.0, 1.0)] * 2))
     """
 
-    initial: Separated | None = None
-    steady = True
-
+    @isolated()
     def __init__(
         self,
         domain: Box | Mesh,
@@ -73,13 +79,14 @@ class PDE:
         parameters: Parameters | None = None,
     ) -> None:
         box = _joined(domain, parameters)
-        parts = [*_diffusion(diffusion, box), Part(as_field(reaction, box, "reaction"))]
+        terms = [*_diffusion(diffusion, box), FormTerm(as_field(reaction, box, "reaction"))]
         if advection is not None:
             for axis, entry in enumerate(_entries(advection, box, "advection")):
-                parts.append(Part(as_field(entry, box, f"advection[{axis}]"), trial=axis))
-        self._set(domain, box, parts, bc, nonlinearity, parameters, oriented=True)
+                terms.append(FormTerm(as_field(entry, box, f"advection[{axis}]"), trial=(axis,)))
+        self.equation = _compiled(domain, box, terms, bc, nonlinearity, oriented=True)
 
     @classmethod
+    @isolated()
     def from_terms(
         cls,
         domain: Box | Mesh,
@@ -90,96 +97,80 @@ class PDE:
     ) -> PDE:
         """The elliptic operator that is the sum of ``terms``.
 
-        Each is a ``Term``, or a pair ``(coefficient, {axis: order})``. The second derivatives
-        may have either sign, so ``Δu = g`` can be written as it stands. In Neumann and Robin
-        conditions, ``A`` is their positive definite matrix.
+        The second derivatives may have either sign, so ``Δu = g`` can be written as it stands. In
+        Neumann and Robin conditions, ``A`` is their positive definite matrix.
+
+        Parameters
+        ----------
+        terms : list
+            Each is a ``Term``, or a pair ``(coefficient, {axis: order})``.
+        domain, bc, nonlinearity, parameters
+            As for ``PDE``.
+
+        Returns
+        -------
+        PDE
         """
-        box, pde = _joined(domain, parameters), cls.__new__(cls)
-        parts = [p for k, term in enumerate(terms) for p in parts_of(term, box, f"terms[{k}]")]
-        pde._set(domain, box, parts, bc, nonlinearity, parameters, oriented=False)
+        box = _joined(domain, parameters)
+        form = [t for k, term in enumerate(terms) for t in form_terms(term, box, f"terms[{k}]")]
+        return cls._of(_compiled(domain, box, form, bc, nonlinearity, oriented=False))
+
+    @classmethod
+    def _of(cls, equation: Equation) -> PDE:
+        pde = cls.__new__(cls)
+        pde.equation = equation
         return pde
-
-    def _set(
-        self,
-        domain: Box | Mesh,
-        box: Box,
-        parts: list[Part],
-        bc: Any,
-        nonlinearity: Any,
-        parameters: Parameters | None,
-        oriented: bool,
-    ) -> None:
-        self.domain, self.box, self.parameters = domain, box, parameters
-        self.parts = tuple(part for part in parts if not part.field.is_zero)
-        self.boundary = Boundary(bc, domain, box)
-        self.nonlinearity = Nonlinearity.of(nonlinearity, box)
-        self.sign, self.oriented, self.checked = 1.0, oriented, False
-        names = set(map(str, box.x))
-        for field in self.fields:
-            if names & set(map(str, field.free_symbols)):  # no verb's values are meant by that
-                field.check_symbols()
-        diffusion = [part.field for part in self.parts if part.test is not None]
-        if not any(field.free_symbols for field in diffusion):
-            # A callable may read a column of time, which only a verb can give it.
-            timed = (IndexError, RuntimeError) * any(isinstance(f, BlackBox) for f in diffusion)
-            with suppress(*timed):
-                self._check()
-
-    def _check(self) -> None:
-        """Make the parts those of ``sign`` times the user's operator, with positive diffusion."""
-        if not self.oriented:
-            first = (part for part in self.parts if part.trial == part.test == 0)
-            centre = (p.scale * p.field.sample(np.full((1, len(p.field.axes)), 0.5)) for p in first)
-            self.sign, self.oriented = -1.0 if sum(centre) < 0 else 1.0, True
-            self.parts = tuple(part._replace(scale=self.sign * part.scale) for part in self.parts)
-        check_diffusion(
-            self.parts, self.box, self.domain if isinstance(self.domain, Mesh) else None
-        )
-        self.checked = True
 
     @property
-    def fields(self) -> list[Field]:
-        return [*(part.field for part in self.parts), *self.boundary.fields]
+    def domain(self) -> Box | Mesh:
+        return self.equation.domain
 
-    def altered(self, **attributes: Any) -> PDE:
-        pde = copy(self)
-        vars(pde).update(attributes)
-        return pde
+    @property
+    def box(self) -> Box:
+        return self.equation.box
 
-    def mapped(self, change: Callable[[Field], Field]) -> PDE:
-        """The same form with other fields, unchecked."""
-        pde, known = copy(self), {id(field): field for field in self.fields}
-        known = {key: change(field) for key, field in known.items()}
-        parts = (part._replace(field=known[id(part.field)]) for part in self.parts)
-        pde.parts = tuple(part for part in parts if not part.field.is_zero)
-        pde.boundary = self.boundary.mapped(lambda field: known[id(field)])
-        return pde
-
-    def substituted(self, values: Values) -> PDE:
-        """With numbers for some of its stray symbols, unchecked."""
-        nonlinearity = self.nonlinearity and self.nonlinearity.substituted(values)
-        return self.mapped(lambda f: f.bound(self.box, values)).altered(nonlinearity=nonlinearity)
-
-    def bound(self, values: Values, box: Box | None = None) -> PDE:
-        """The PDE with numbers for its stray symbols, and perhaps on a box with time: checked,
-        and ready to solve."""
-        box = box or self.box
-        pde = self.mapped(lambda field: field.bound(box, values))
-        pde.box, pde.nonlinearity = box, self.nonlinearity and self.nonlinearity.bound(box, values)
-        for field in pde.fields:
-            field.check_symbols()
-        if not self.checked:
-            pde._check()
-        return pde
+    @property
+    def parameters(self) -> Parameters | None:
+        return Parameters.of(self.box.axes[self.domain.dim :]) if self.box.random else None
 
     def __repr__(self) -> str:
-        left = "-div(A grad u)"
-        left += " + b·grad u" * any(p.trial is not None and p.test is None for p in self.parts)
-        left += " + c u" * any(part.trial is None for part in self.parts)
-        left += " + N(u)" * bool(self.nonlinearity)
-        where = self.box if isinstance(self.domain, Box) else self.domain
-        more = f" × {self.parameters}" * (self.parameters is not None and where is self.domain)
-        return f"PDE({left} = {'-' * (self.sign < 0)}g on {where}{more})"
+        equation, left = self.equation, "-div(A grad u)"
+        left += " + b·grad u" * equation.has_advection
+        left += " + c u" * any(not term.trial for term in equation.terms)
+        left += " + N(u)" * bool(equation.nonlinearity)
+        where = f"{self.domain}" + f" × {self.parameters}" * bool(self.box.random)
+        return f"PDE({left} = {'-' * (equation.sign < 0)}g on {where})"
+
+
+as_pde = PDE._of  # the user's view of an equation
+
+
+def _compiled(
+    domain: Box | Mesh, box: Box, terms: list[FormTerm], bc: Any, nonlinearity: Any, oriented: bool
+) -> Equation:
+    """The equation, checked as far as it can be before a verb binds its free symbols."""
+    equation = Equation(
+        domain,
+        box,
+        tuple(term for term in terms if not term.field.is_zero),
+        Boundary(bc, domain, box),
+        Nonlinearity.of(nonlinearity, box),
+        oriented=oriented,
+    )
+    names = set(map(str, box.x))
+    for field in equation.fields:
+        if names & set(map(str, field.free_symbols)):  # no verb's values are meant by that
+            field.check_symbols()
+    diffusion = [term.field for term in equation.terms if term.test]
+    if any(field.free_symbols for field in diffusion):
+        return equation
+    if not any(isinstance(field, BlackBox) for field in diffusion):
+        return equation.elliptic()
+    # A callable may read a column of time, which only a verb can give it. And it may return
+    # other values by then, so the verb checks it again.
+    with suppress(IndexError, RuntimeError):
+        equation.elliptic()
+    return equation
 
 
 def _joined(domain: Any, parameters: Any) -> Box:
@@ -206,25 +197,25 @@ def _entries(value: Any, box: Box, name: str) -> list[Any]:
     return list(value)
 
 
-def _diffusion(value: Any, box: Box) -> Iterator[Part]:
+def _diffusion(value: Any, box: Box) -> Iterator[FormTerm]:
     if not _is_list(value):
         field = as_field(value, box, "diffusion")
-        yield from (Part(field, 1.0, axis, axis) for axis in box.space)
+        yield from (FormTerm(field, 1.0, (axis,), (axis,)) for axis in box.space)
         return
     rows = _entries(value, box, "diffusion")
     if not any(map(_is_list, rows)):
         for axis, entry in enumerate(rows):
-            yield Part(as_field(entry, box, f"diffusion[{axis}]"), 1.0, axis, axis)
+            yield FormTerm(as_field(entry, box, f"diffusion[{axis}]"), 1.0, (axis,), (axis,))
         return
     rows = [_entries(row, box, f"diffusion[{axis}]") for axis, row in enumerate(rows)]
     for i, row in enumerate(rows):
-        yield Part(as_field(row[i], box, f"diffusion[{i}][{i}]"), 1.0, i, i)
+        yield FormTerm(as_field(row[i], box, f"diffusion[{i}][{i}]"), 1.0, (i,), (i,))
         for j in range(i):
             if all(isinstance(e, int | float) and e == 0 for e in (row[j], rows[j][i])):
                 continue  # a banded matrix in high dimension is mostly these
             lower = as_field(row[j], box, f"diffusion[{i}][{j}]")
             _check_equal(lower, as_field(rows[j][i], box, f"diffusion[{j}][{i}]"))
-            yield from (Part(lower, 1.0, i, j), Part(lower, 1.0, j, i))
+            yield from (FormTerm(lower, 1.0, (i,), (j,)), FormTerm(lower, 1.0, (j,), (i,)))
 
 
 def _check_equal(a: Field, b: Field) -> None:

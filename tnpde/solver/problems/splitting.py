@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -31,17 +32,38 @@ class AxisForm:
         """About the size of the diffusion."""
         return sum(abs(term.weight) for term in self.terms if term.factors[0].test)
 
+    @property
+    def nodes(self) -> np.ndarray:
+        """Rising points of the unit interval, which crowd where the coefficients have detail."""
+        rules = (c.partitions[0].rule[0] for _, c, _ in self.terms if c is not None)
+        return np.unique(np.concatenate([np.linspace(0, 1, 33), *rules]))
+
+    def coefficient(self, trial: int, test: int, x: np.ndarray, order: int = 0) -> np.ndarray:
+        """The summed coefficient of the terms with these derivatives, or its slope, at points."""
+        values, points = np.zeros(len(x)), torch.from_numpy(x[:, None])
+        for weight, function, (factor,) in self.terms:
+            if factor[1:] != (trial, test, None):
+                continue
+            if function is None:
+                values += weight * (not order)
+            else:
+                values += weight * (function.derivative(0) if order else function)(points).numpy()
+        return values
+
     def extremes(self, trial: int, test: int) -> tuple[float, float]:
-        """About the least and the greatest coefficient of the terms with these derivatives."""
-        terms = [term for term in self.terms if term.factors[0][1:] == (trial, test, None)]
-        if all(term.coefficient is None for term in terms):
-            return (total := sum(term.weight for term in terms)), total
-        nodes = (c.partitions[0].rule[0] for _, c, _ in terms if c is not None)
-        points = torch.from_numpy(np.concatenate([np.linspace(0, 1, 33), *nodes])[:, None])
-        values = np.zeros(len(points))
-        for weight, coefficient, _ in terms:
-            values += weight * (1.0 if coefficient is None else coefficient(points).numpy())
+        """About the least and the greatest of that coefficient."""
+        values = self.coefficient(trial, test, self.nodes)
         return float(values.min()), float(values.max())
+
+    @cached_property
+    def potential(self) -> tuple[np.ndarray, np.ndarray]:
+        """At the ``nodes``, the diffusion ``a``, and the reaction ``c + b²/4a - b'/2`` that is left
+        when the Liouville transform has removed the advection ``b``."""
+        x = self.nodes
+        diffusion = self.coefficient(1, 1, x)
+        diffusion = diffusion.clip(min=1e-16 * diffusion.max() + 1e-300)
+        drift = self.coefficient(1, 0, x) ** 2 / (4 * diffusion) - self.coefficient(1, 0, x, 1) / 2
+        return diffusion, self.coefficient(0, 0, x) + drift
 
 
 def split(form: WeakForm) -> list[AxisForm]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from tnpde.core.fields.field import Field, Slope, as_field
 from tnpde.core.spaces.box import Box
+from tnpde.core.spaces.features import Derivative
 
 
 @dataclass(frozen=True)
@@ -15,7 +16,21 @@ class Term:
     """``coefficient · ∂^derivatives u``, or with ``outer`` the derivative of that along an axis.
 
     ``Term(-1, {x: 2})`` is ``-u_xx``, ``Term(c, {x: 1, y: 1})`` is ``c u_xy``, ``Term(c)`` is
-    ``c u``, and ``Term(-a, {x: 1}, outer=x)`` is ``-(a u_x)_x``. Axes are symbols or numbers.
+    ``c u``, and ``Term(-a, {x: 1}, outer=x)`` is ``-(a u_x)_x``.
+
+    Parameters
+    ----------
+    coefficient : field
+    derivatives : dict, optional
+        The order of the derivative along each axis, which is a symbol or a number.
+    outer : optional
+        The axis of a derivative of the whole product: the divergence form.
+
+    Examples
+    --------
+    >>> line = tn.Box([(0, 1)])
+    >>> (x,) = line.x
+    >>> pde = tn.PDE.from_terms(line, [tn.Term(-(1 + x), {x: 1}, outer=x)])
     """
 
     coefficient: Any
@@ -23,20 +38,20 @@ class Term:
     outer: Any = None
 
 
-class Part(NamedTuple):
-    """``scale ∫ field · ∂_trial u · ∂_test v``; None is no derivative.
+class FormTerm(NamedTuple):
+    """``scale ∫ field · ∂^trial u · ∂^test v``, where each derivative is a tuple of axes.
 
-    With both axes it is an entry of the diffusion, with ``trial`` alone of the advection, and
-    with neither it is a reaction.
+    With both derivatives it is an entry of the diffusion, with ``trial`` alone of the advection,
+    and with neither it is a reaction.
     """
 
     field: Field
     scale: float = 1.0
-    trial: int | None = None
-    test: int | None = None
+    trial: Derivative = ()
+    test: Derivative = ()
 
 
-def parts_of(term: Any, box: Box, name: str) -> Iterator[Part]:
+def form_terms(term: Any, box: Box, name: str) -> Iterator[FormTerm]:
     """A term in divergence form, by the product rule."""
     if isinstance(term, tuple | list) and 1 <= len(term) <= 3:
         term = Term(*term)
@@ -53,21 +68,21 @@ def parts_of(term: Any, box: Box, name: str) -> Iterator[Part]:
         raise ValueError(f"{name} differentiates along a parameter, which is no axis of space.")
     coefficient = as_field(term.coefficient, box, f"The coefficient of {name}")
 
-    def slope(axis: int, scale: float, trial: int | None) -> Iterator[Part]:
+    def slope(axis: int, scale: float, trial: Derivative) -> Iterator[FormTerm]:
         if axis in coefficient.axes:
-            yield Part(Slope(coefficient, axis), scale, trial)
+            yield FormTerm(Slope(coefficient, axis), scale, trial)
 
     if term.outer is not None:
         outer = box.axis(term.outer)
         if inner:
-            yield Part(coefficient, -1.0, inner[0], outer)
+            yield FormTerm(coefficient, -1.0, (inner[0],), (outer,))
         else:
-            yield Part(coefficient, 1.0, outer)
-            yield from slope(outer, 1.0, None)
+            yield FormTerm(coefficient, 1.0, (outer,))
+            yield from slope(outer, 1.0, ())
     elif len(inner) < 2:
-        yield Part(coefficient, 1.0, *inner)
+        yield FormTerm(coefficient, 1.0, tuple(inner))
     else:
         pairs = sorted({(inner[0], inner[1]), (inner[1], inner[0])})
         for trial, test in pairs:
-            yield Part(coefficient, -1 / len(pairs), trial, test)
-            yield from slope(test, -1 / len(pairs), trial)
+            yield FormTerm(coefficient, -1 / len(pairs), (trial,), (test,))
+            yield from slope(test, -1 / len(pairs), (trial,))

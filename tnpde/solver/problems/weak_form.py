@@ -13,7 +13,7 @@ from tnpde.core.fields.cross import Request
 from tnpde.core.functions.separated import Separated, add
 from tnpde.core.spaces.box import Face
 from tnpde.solver.problems.ellipticity import check_diffusion
-from tnpde.solver.problems.pde import PDE
+from tnpde.solver.problems.equation import Equation
 from tnpde.solver.problems.traces import Trace, separated_traces
 
 MEAN = 2  # in place of a side: the mean of u over the axis, times that of v
@@ -72,20 +72,20 @@ class WeakForm:
         The largest relative error of a coefficient, and its name.
     """
 
-    def __init__(self, pde: PDE, request: Request, elliptic: bool = True) -> None:
-        self.pde, self.box, self.boundary = pde, pde.box, pde.boundary
+    def __init__(self, equation: Equation, request: Request, elliptic: bool = True) -> None:
+        self.equation, self.box, self.boundary = equation, equation.box, equation.boundary
         self.worst, self.high_rank = (0.0, ""), bool(self.box.random) or self.box.timed
         self._split: dict[Hashable, tuple[float, Separated | None]] = {}
         self.terms = [term for term in self._terms(request) if term.weight]
         self.values = separated_traces(self.boundary.values, request)
         self.fluxes = separated_traces(self.boundary.fluxes, request)
-        if self.box.timed:
+        if equation.initial is not None:
             time = self.box.dim - 1
             self.terms.append(
                 WeakTerm(1 / self.box.lengths[time], None, (Factor(time, 1, 0, UPWIND),))
             )
-            if pde.initial is not None and not pde.initial.is_zero:
-                self.fluxes.append(Trace(pde.initial, [Face(time, 0)], "The initial value"))
+            if not equation.initial.is_zero:
+                self.fluxes.append(Trace(equation.initial, [Face(time, 0)], "The initial value"))
         self.coefficients = list({id(c): c for _, c, _ in self.terms if c is not None}.values())
 
         nodes: dict[int, list[np.ndarray]] = {}
@@ -93,10 +93,10 @@ class WeakForm:
             for axis, part in zip(function.axes, function.partitions, strict=True):
                 nodes.setdefault(axis, []).append(part.rule[0])
         detail = {axis: np.concatenate(own) for axis, own in nodes.items()}
-        self.contrast = check_diffusion(pde.parts, self.box, nodes=detail) if elliptic else 1.0
+        self.contrast = check_diffusion(equation.terms, self.box, nodes=detail) if elliptic else 1.0
         self.separable = all(len(term.axes) == 1 for term in self.terms)
         self.constant_null_space = (
-            pde.steady
+            equation.stationary
             and not self.boundary.fixed
             and all(any(factor.trial for factor in term.factors) for term in self.terms)
         )
@@ -118,17 +118,17 @@ class WeakForm:
         lengths = self.box.lengths
         parts = [
             part._replace(field=field)
-            for part in self.pde.parts
-            for field in (part.field.addends() if part.trial is None else [part.field])
+            for part in self.equation.terms
+            for field in (part.field.addends() if not part.trial else [part.field])
         ]
         for field, scale, trial, test in parts:
             if field.key not in self._split:
                 self._split[field.key] = self._normalised(field.separated(request), field.name)
             weight, coefficient = self._split[field.key]
-            axes = [axis for axis in (trial, test) if axis is not None]
+            axes = [*trial, *test]
             weight *= scale / math.prod(lengths[axes])
             if axes:
-                factors = (Factor(a, int(a == trial), int(a == test)) for a in sorted(set(axes)))
+                factors = (Factor(a, trial.count(a), test.count(a)) for a in sorted(set(axes)))
                 yield WeakTerm(weight, coefficient, tuple(factors))
             else:
                 yield from self._reaction(weight, coefficient)

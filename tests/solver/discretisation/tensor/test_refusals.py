@@ -69,7 +69,7 @@ def test_the_rank_limit(coupled):
 
 def test_the_memory_limit(monkeypatch):
     box, x = cube(5)
-    monkeypatch.setattr("tnpde.solver.galerkin.amen.MAX_BYTES", 2**20)
+    monkeypatch.setattr("tnpde.core.linalg.amen.MAX_BYTES", 2**20)
     refusal("reached the memory limit at rank", tn.PDE(box, **coupled_operator(x)), 1, 1e-8)
 
 
@@ -99,7 +99,7 @@ def test_a_wrong_tolerance(tol, error):
 
 
 def test_too_many_different_operators_are_refused_before_they_are_built(monkeypatch):
-    monkeypatch.setattr("tnpde.solver.galerkin.system.MAX_OPERATOR_BYTES", 2**20)
+    monkeypatch.setattr("tnpde.solver.discretisation.tensor.system.MAX_OPERATOR_BYTES", 2**20)
     box = tn.Box([(0, 1)] * 20)
     tn.solve(tn.PDE(box, [1 + k for k in range(20)]), 1)
     tn.solve(tn.PDE(box, [1 + x for x in box.x]), 1)

@@ -12,9 +12,9 @@ from scipy.sparse.linalg import splu
 from tnpde.core.fields.field import Field
 from tnpde.core.limits import AccuracyError
 from tnpde.solver.discretisation.fem.elements import INSIDE, FiniteElements, Space
-from tnpde.solver.discretisation.tensor.linear import RESONANCE
-from tnpde.solver.problems.pde import PDE
-from tnpde.solver.problems.terms import Part
+from tnpde.solver.discretisation.protocol import RESONANCE
+from tnpde.solver.problems.equation import Equation
+from tnpde.solver.problems.terms import FormTerm
 
 
 class Integral(NamedTuple):
@@ -22,7 +22,7 @@ class Integral(NamedTuple):
 
     field: Field
     region: Any
-    parts: Sequence[Part]
+    parts: Sequence[FormTerm]
 
 
 def factorised(matrix: Any) -> Callable[[np.ndarray], np.ndarray]:
@@ -37,25 +37,32 @@ def factorised(matrix: Any) -> Callable[[np.ndarray], np.ndarray]:
 class Discrete:
     """``forms`` make the matrix, ``loads`` the right side, and ``values`` the Dirichlet data."""
 
-    def __init__(self, pde: PDE, source: Field, space: Space) -> None:
-        self.pde, self.space, boundary = pde, space, pde.boundary
-        by_field: dict[Any, list[Part]] = {}
-        for part in pde.parts:
+    def __init__(self, equation: Equation, source: Field, space: Space) -> None:
+        self.equation, self.space, boundary = equation, space, equation.boundary
+        by_field: dict[Any, list[FormTerm]] = {}
+        for part in equation.terms:
             by_field.setdefault(part.field.key, []).append(part)
         self.forms = [Integral(parts[0].field, INSIDE, parts) for parts in by_field.values()]
         transfers, self.loads, self.values = (
-            [Integral(field, name, [Part(field)]) for field, names in role for name in names]
+            [Integral(field, name, [FormTerm(field)]) for field, names in role for name in names]
             for role in (boundary.transfers, boundary.fluxes, boundary.values)
         )
         self.forms += transfers
-        self.loads += [Integral(source, INSIDE, [Part(source, pde.sign)])] * (not source.is_zero)
+        self.loads += [Integral(source, INSIDE, [FormTerm(source, equation.sign)])] * (
+            not source.is_zero
+        )
         self.fixed = np.zeros(space.size, bool)
         for name in boundary.fixed:
-            self.fixed |= abs(space.region(name).jets[None]).max(0).toarray().ravel() > 1e-9
+            self.fixed |= abs(space.region(name).jets[()]).max(0).toarray().ravel() > 1e-9
         self.free = np.flatnonzero(~self.fixed)
-        unanchored = all(part.trial is not None for form in self.forms for part in form.parts)
+        unanchored = all(part.trial for form in self.forms for part in form.parts)
         self.constant_null_space = unanchored and not self.fixed.any()
-        if unanchored and pde.steady and not pde.box.timed and isinstance(space, FiniteElements):
+        if (
+            unanchored
+            and equation.stationary
+            and not equation.box.timed
+            and isinstance(space, FiniteElements)
+        ):
             self._check_pieces(space)
         self.excess = (0.0, 0.0)  # of a floating problem's source: relative, and as a constant
 
@@ -94,7 +101,7 @@ class Discrete:
 
     def vectors(self, load: Integral, values: np.ndarray) -> np.ndarray:
         region = self.space.region(load.region)
-        return region.jets[None].T @ (values * region.weights[:, None]) * load.parts[0].scale
+        return region.jets[()].T @ (values * region.weights[:, None]) * load.parts[0].scale
 
     def total(self, integrals: Sequence[Integral], y: np.ndarray) -> np.ndarray:
         parts = (self.vectors(own, self.sample(own, y)) for own in integrals)
@@ -107,7 +114,7 @@ class Discrete:
 
     @cached_property
     def _trace_inverse(self) -> Callable[[np.ndarray], np.ndarray]:
-        mass: Any = sum(self.space.region(name).matrix() for name in self.pde.boundary.fixed)
+        mass: Any = sum(self.space.region(name).matrix() for name in self.equation.boundary.fixed)
         return factorised(mass.tocsr()[self.fixed][:, self.fixed])
 
     def traces(self, moments: np.ndarray) -> np.ndarray:
@@ -120,7 +127,7 @@ class Discrete:
     @cached_property
     def integrals(self) -> np.ndarray:
         inside = self.space.region()
-        return inside.jets[None].T @ inside.weights
+        return inside.jets[()].T @ inside.weights
 
     def inverse(
         self, matrix: Any, constant_null_space: bool | None = None
@@ -155,7 +162,7 @@ class Discrete:
     def solve(self, y: np.ndarray) -> np.ndarray:
         """The coefficients ``(size, len(y))`` of the solutions."""
         random = any(
-            max(form.field.axes, default=0) >= len(self.pde.box.space) for form in self.forms
+            max(form.field.axes, default=0) >= len(self.equation.box.space) for form in self.forms
         )
         columns = []
         for some in y[:, None] if random else [y]:

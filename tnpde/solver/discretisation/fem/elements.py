@@ -17,6 +17,7 @@ from tnpde.core.functions.on_mesh import MeshFunction
 from tnpde.core.functions.separated import Separated
 from tnpde.core.spaces import legendre
 from tnpde.core.spaces.box import Box, Face
+from tnpde.core.spaces.features import Derivative
 from tnpde.core.spaces.fem.cells import mapped_rule, simplex_rule
 from tnpde.core.spaces.fem.lagrange import element
 from tnpde.core.spaces.fem.mesh import Mesh
@@ -30,13 +31,13 @@ INSIDE = ("inside",)  # in place of a boundary's name
 
 class Region(NamedTuple):
     """A quadrature with ``nodes`` in the unit box and the domain's own ``weights``. ``jets`` hold
-    the basis functions at the nodes under None, and their derivatives under each axis."""
+    the basis functions at the nodes under (), and their derivatives under each (axis,)."""
 
     nodes: np.ndarray
     weights: np.ndarray
-    jets: dict[int | None, Any]
+    jets: dict[Derivative, Any]
 
-    def matrix(self, values: Any = 1.0, trial: int | None = None, test: int | None = None) -> Any:
+    def matrix(self, values: Any = 1.0, trial: Derivative = (), test: Derivative = ()) -> Any:
         left, right = self.jets[test], self.jets[trial]
         if 20 * left.nnz > math.prod(left.shape):  # of few elements and high degree
             left, right = left.toarray(), right.toarray()
@@ -46,7 +47,7 @@ class Region(NamedTuple):
 
     def squares(self, columns: np.ndarray) -> float:
         """The sum of the squared L2 norms of functions with these coefficients."""
-        return float(self.weights @ np.square(self.jets[None] @ columns).sum(1))
+        return float(self.weights @ np.square(self.jets[()] @ columns).sum(1))
 
 
 class Space(ABC):
@@ -90,13 +91,13 @@ class FiniteElements(Space):
 
     def at(
         self, cells: np.ndarray, local: np.ndarray, slopes: bool = True
-    ) -> dict[int | None, Any]:
+    ) -> dict[Derivative, Any]:
         """The jets at reference coordinates in the given cells."""
         values, gradients = self._reference(local)
-        blocks: dict[int | None, np.ndarray] = {None: values}
+        blocks: dict[Derivative, np.ndarray] = {(): values}
         if slopes:
             physical = self.mesh.cells.inverses[cells] / self.mesh.box.lengths[:, None] @ gradients
-            blocks |= dict(enumerate(physical.swapaxes(0, 1)))
+            blocks |= {(axis,): block for axis, block in enumerate(physical.swapaxes(0, 1))}
         starts = np.arange(len(cells) + 1) * self.dofs.shape[1]
         pattern, shape = (self.dofs[cells].ravel(), starts), (len(cells), self.size)
         return {
@@ -163,9 +164,9 @@ class ProductSpace(Space):
             rules.append((nodes, weights * length))
         grids = [np.stack(np.meshgrid(*own, indexing="ij"), -1) for own in zip(*rules, strict=True)]
         nodes, weights = (grid.reshape(-1, len(rules)) for grid in grids)
-        keys: list[int | None] = [None, *range(len(rules))] if name == INSIDE else [None]
+        keys: list[Derivative] = [(), *((axis,) for axis in range(len(rules)) if name == INSIDE)]
         products = (
-            reduce(scipy.sparse.kron, (own[key == axis] for axis, own in enumerate(jets)))
+            reduce(scipy.sparse.kron, (own[axis in key] for axis, own in enumerate(jets)))
             for key in keys
         )
         return Region(

@@ -7,16 +7,16 @@ from itertools import pairwise
 
 import numpy as np
 
+from tnpde.core.context import Deadline, Report
 from tnpde.core.fields.cross import Request
 from tnpde.core.fields.field import Field
 from tnpde.core.functions.function import Function
 from tnpde.core.functions.separated import Separated
-from tnpde.core.limits import AccuracyError, Deadline
+from tnpde.core.limits import AccuracyError
 from tnpde.solver.discretisation.fem.radau import Radau, Rejected
 from tnpde.solver.discretisation.fem.refinement import Pair, refine
-from tnpde.solver.discretisation.tensor.linear import Report
+from tnpde.solver.problems.equation import Equation
 from tnpde.solver.problems.nonlinearity import Undefined, blow_up
-from tnpde.solver.problems.pde import PDE
 
 
 class Vanished(AccuracyError):
@@ -45,17 +45,23 @@ class _March:
     the distance between the spaces holds the error in time as well."""
 
     def __init__(
-        self, pde: PDE, initial: Field, source: Field, time: float, tol: float, request: Request
+        self,
+        equation: Equation,
+        initial: Field,
+        source: Field,
+        time: float,
+        tol: float,
+        request: Request,
     ) -> None:
-        box = pde.box.during(0.0, time or 1.0)
-        self.pde, self.source = pde.bound({}, box), source.bound(box, {})
+        box = equation.box.during(0.0, time or 1.0)
+        self.equation, self.source = equation.bound({}, box), source.bound(box, {})
         self.initial, self.time, self.tol, self.request = initial, time, tol, request
         self.ends = [0.0]
 
     def _stepped(self, radau: Radau, column: np.ndarray, ends: Iterable[float]) -> np.ndarray:
         for start, end in pairwise(ends):
             if self.request.deadline.passed:
-                raise AccuracyError.missed(math.inf, self.tol, self.request.deadline.complaint)
+                raise AccuracyError.missed(math.inf, self.tol, self.request.deadline.failure.cause)
             column = radau.step(column, start, end, max(self.tol / 30 / len(self.ends) ** 2, 1e-14))
         return column
 
@@ -101,16 +107,16 @@ class _March:
             math.inf,
             self.tol,
             f"at t={self.time:g}, shorter steps stopped reducing the error, as where the solution "
-            f"has decayed or cancelled to the rounding error of its earlier values. Loosen tol",
+            f"has decayed or cancelled to the rounding error of its earlier values",
         )
 
     def __call__(self, pair: Pair) -> tuple[np.ndarray, np.ndarray]:
-        coarse, fine = (Radau(self.pde, self.source, own) for own in (pair.coarse, pair.fine))
+        coarse, fine = (Radau(self.equation, self.source, own) for own in (pair.coarse, pair.fine))
         return self._settled(coarse), deque(self._states(fine, [2]), 1)[0][0]
 
 
 def evolved_on_mesh(
-    pde: PDE,
+    equation: Equation,
     initial: Field,
     source: Field,
     time: float,
@@ -121,12 +127,12 @@ def evolved_on_mesh(
 ) -> Function:
     """The solution at that time, on a mesh that is refined for it, or ``AccuracyError``."""
     march = _March(
-        pde, initial, source, time, tol, Request(max(tol, 1e-6), deadline=deadline, seed=seed)
+        equation, initial, source, time, tol, Request(max(tol, 1e-6), deadline=deadline, seed=seed)
     )
     pair, column, error, obstacle = refine(
-        march.pde, [initial, march.source], march, tol, deadline, report
+        march.equation, [initial, march.source], march, tol, deadline, report
     )
-    result = pair.fine.function(pde.box, column, Separated.constant()).with_estimate(error)
+    result = pair.fine.function(equation.box, column, Separated.constant()).with_estimate(error)
     if obstacle:
         raise AccuracyError.missed(error, tol, f"at t={time:g}, {obstacle}", result)
     return result

@@ -22,7 +22,7 @@ from tnpde.solver.discretisation.fem.discrete import Discrete, Integral
 
 def draw(discrete: Discrete, count: int, rng: np.random.Generator) -> np.ndarray:
     """Random values ``(count, p)`` of the parameters, in the unit box."""
-    box = discrete.pde.box
+    box = discrete.equation.box
     return quantiles(box.laws_of(box.random), rng.random((count, len(box.random))))
 
 
@@ -33,7 +33,7 @@ class Expansion:
         self.discrete, self.integral, self.request = discrete, integral, request
         roots = np.sqrt(discrete.space.region(integral.region).weights)[:, None]
         rng, step = np.random.default_rng(request.seed), max(1, 2**21 // len(roots))
-        random = max(integral.field.axes, default=0) >= len(discrete.pde.box.space)
+        random = max(integral.field.axes, default=0) >= len(discrete.equation.box.space)
         basis, sizes = roots[:, :0], np.empty(0)
         while True:
             y = draw(discrete, 16 + len(sizes) // 2 if random else 1, rng)

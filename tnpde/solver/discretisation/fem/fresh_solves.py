@@ -38,10 +38,10 @@ def validation_points(
     An error may sit at rare ones. So they are drawn the more often in a tail, where a small
     diffusion makes the solution large, and where a ``suspicion`` of the squared error is large.
     """
-    box = discrete.pde.box
+    box = discrete.equation.box
     y, density = _widened(box.laws_of(box.random), rng)
     rows = rng.integers(len(discrete.space.region().nodes), size=8)
-    diffusion = (own for own in discrete.forms if any(p.test == p.trial == 0 for p in own.parts))
+    diffusion = (own for own in discrete.forms if any(p.test == p.trial == (0,) for p in own.parts))
     least = np.min([abs(discrete.sample(own, y, rows)) for own in diffusion], 0)
     sizes = np.square(np.median(least, 1)[:, None] / least.clip(min=1e-100)).mean(0)
     scores = [1 / density, density**0, sizes / density]
@@ -57,7 +57,7 @@ class FreshSolves:
 
     def __init__(self, discrete: Discrete, y: np.ndarray, odds: np.ndarray) -> None:
         self.y, self.odds, self.inside = y, odds, discrete.space.region()
-        self.exact = self.inside.jets[None] @ discrete.solve(y)
+        self.exact = self.inside.jets[()] @ discrete.solve(y)
 
     def error(self, values: np.ndarray) -> float:
         """A bound, by two standard errors, of the relative L2 error of values at the nodes."""

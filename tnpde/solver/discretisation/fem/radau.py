@@ -13,8 +13,8 @@ from numpy.polynomial import Legendre
 from tnpde.core.fields.field import Field
 from tnpde.solver.discretisation.fem.discrete import Discrete, Integral, factorised
 from tnpde.solver.discretisation.fem.elements import INSIDE, Space
-from tnpde.solver.problems.pde import PDE
-from tnpde.solver.problems.terms import Part
+from tnpde.solver.problems.equation import Equation
+from tnpde.solver.problems.terms import FormTerm
 
 _NODES: np.ndarray = np.sort(Legendre([0, 0, 0, -1, 1], domain=[0, 1]).roots())
 _POWERS = np.arange(1, len(_NODES) + 1)
@@ -33,11 +33,11 @@ class Rejected(Exception):
 class Radau:
     """The PDE and the source have time as their last axis. Times are shares of its interval."""
 
-    def __init__(self, pde: PDE, source: Field, space: Space) -> None:
-        self.discrete = Discrete(pde, source, space)
-        self.inside, self.box, self.term = space.region(), pde.box, pde.nonlinearity
+    def __init__(self, equation: Equation, source: Field, space: Space) -> None:
+        self.discrete = Discrete(equation, source, space)
+        self.inside, self.box, self.term = space.region(), equation.box, equation.nonlinearity
         self.mass = self.inside.matrix()
-        timed = any(pde.box.dim - 1 in form.field.axes for form in self.discrete.forms)
+        timed = any(equation.box.dim - 1 in form.field.axes for form in self.discrete.forms)
         self.exact = not (timed or self.term)  # whether one correction solves a step
         self._corrections: dict[float, Correction] = {}
 
@@ -46,7 +46,7 @@ class Radau:
 
     def projected(self, field: Field) -> np.ndarray:
         """The column of a field of space alone."""
-        load = Integral(field, INSIDE, [Part(field)])
+        load = Integral(field, INSIDE, [FormTerm(field)])
         return factorised(self.mass)(self.discrete.total([load], np.zeros((1, 1))))
 
     def _nonlinear(self, columns: np.ndarray, times: np.ndarray, order: int) -> np.ndarray:
@@ -55,7 +55,7 @@ class Radau:
         space = self.box.from_unit(self.inside.nodes, self.box.space).T[:, :, None]
         time = self.box.from_unit(times, [self.box.dim - 1]).T
         term = self.term.derivative if order else self.term
-        return term.at(self.box, [*space, time], self.inside.jets[None] @ columns, columns.std())
+        return term.at(self.box, [*space, time], self.inside.jets[()] @ columns, columns.std())
 
     def _left_side(self, times: np.ndarray) -> Correction:
         """The map from the stages to the left side at their times."""
@@ -71,7 +71,7 @@ class Radau:
                     total += region.jets[test].T @ (weights * (region.jets[trial] @ stages))
             if self.term:
                 weighted = inside.weights[:, None] * self._nonlinear(stages, times, 0)
-                total += inside.jets[None].T @ weighted
+                total += inside.jets[()].T @ weighted
             return total
 
         return apply

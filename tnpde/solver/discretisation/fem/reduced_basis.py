@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tnpde.core.context import Deadline
 from tnpde.core.functions.function import Function
 from tnpde.core.functions.grouping import Site
 from tnpde.core.functions.on_mesh import indexed
 from tnpde.core.functions.separated import Separated
 from tnpde.core.functions.tables import tabulated
-from tnpde.core.limits import Deadline
 from tnpde.core.linalg import amen
 from tnpde.core.linalg.kronecker import Pencil
 from tnpde.core.spaces.hp import DiscontinuousSpace
@@ -33,7 +33,7 @@ from tnpde.solver.discretisation.tensor.assembly import Label, site_matrix
 
 def pod_basis(inside: Region, snapshots: np.ndarray, tol: float) -> np.ndarray:
     """L2-orthonormal combinations of the snapshots that span them to ``tol``."""
-    values = np.sqrt(inside.weights)[:, None] * (inside.jets[None] @ snapshots)
+    values = np.sqrt(inside.weights)[:, None] * (inside.jets[()] @ snapshots)
     vectors, sizes = left_singular(torch.from_numpy(values.T))
     count = rank_within(sizes**2, (max(tol, 1e-14) * sizes.norm()) ** 2)
     return snapshots @ (vectors / sizes)[:, :count].numpy()
@@ -43,7 +43,7 @@ class Reduced:
     """An affine problem on the span of a ``basis`` that is zero where Dirichlet data are given."""
 
     def __init__(self, affine: AffineProblem, basis: np.ndarray, device: torch.device) -> None:
-        self.affine, self.box, self.device = affine, affine.discrete.pde.box, device
+        self.affine, self.box, self.device = affine, affine.discrete.equation.box, device
         self.columns, self.free = np.c_[basis, affine.lifts], basis.shape[1]
         matrices = self.columns.T @ affine.applied(self.columns)
         sizes = np.linalg.norm(matrices, axis=(1, 2)) + 1e-300
@@ -76,7 +76,7 @@ class Reduced:
             solutions.append(
                 np.r_[np.linalg.solve(matrix[:, :free], load - matrix[:, free:] @ lift), lift]
             )
-        exact = inside.jets[None][rows] @ self.columns @ np.transpose(solutions)
+        exact = inside.jets[()][rows] @ self.columns @ np.transpose(solutions)
         return np.square(tabulated(function, inside.nodes[rows], y) - exact).sum(0)
 
     def _whole(self, function: Separated, size: int) -> Separated:
@@ -127,8 +127,10 @@ class Reduced:
             whole = rounded(whole, tol / 2)
             columns = zip(spaces, richer, mode_vectors(whole)[1:], strict=True)
             before = spaces
-            spaces = [m.refined(r, own.cpu(), share * inner / tol) for m, r, own in columns]
+            spaces = [m.refined(own.cpu(), share * inner / tol) for m, r, own in columns]
             if obstacle or (spaces == before and inner == tol):
                 break
         weights = indexed(whole, self.box.random, latest.partitions[1:])
-        return self.affine.discrete.space.function(self.box, self.columns, weights), obstacle
+        return self.affine.discrete.space.function(
+            self.box, self.columns, weights
+        ), obstacle.cause if obstacle else None

@@ -7,14 +7,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tnpde.core.context import Deadline, Report
+from tnpde.core.estimate import SAFETY
 from tnpde.core.fields.field import Field
-from tnpde.core.limits import MAX_UNKNOWNS, Deadline
+from tnpde.core.limits import MAX_UNKNOWNS
+from tnpde.core.spaces.features import Derivative
 from tnpde.core.spaces.fem.mesh import Mesh
 from tnpde.core.spaces.laws import quantiles
 from tnpde.solver.discretisation.fem.elements import FiniteElements
 from tnpde.solver.discretisation.fem.interfaces import Interfaces, widths
-from tnpde.solver.discretisation.tensor.linear import RESONANCE, SAFETY, Report
-from tnpde.solver.problems.pde import PDE
+from tnpde.solver.discretisation.protocol import RESONANCE
+from tnpde.solver.problems.equation import Equation
 
 _SMALLEST = 1e-9  # the width of a cell that is split no more
 _UNCUT = 8  # how much more the richer space may err, where a cell holds a jump of the diffusion
@@ -58,7 +61,7 @@ class Pair:
         return np.arange(count) // (count // len(self.mesh.cells))
 
     @cached_property
-    def jets(self) -> dict[int | None, Any]:
+    def jets(self) -> dict[Derivative, Any]:
         """The coarse space's, at the fine one's nodes."""
         return self.coarse.at(
             self._cells, self.mesh.cells.local(self.fine.region().nodes, self._cells)
@@ -94,7 +97,7 @@ def _marked(shares: np.ndarray, part: float) -> np.ndarray:
 
 
 def refine(
-    pde: PDE,
+    equation: Equation,
     data: Sequence[Field],
     solve: Callable[[Pair], tuple[np.ndarray, np.ndarray]],
     tol: float,
@@ -104,11 +107,11 @@ def refine(
 ) -> Refined:
     """``solve`` gives the same solutions, as columns, in the coarse and in the fine space. ``data``
     are the fields that are not the PDE's own."""
-    assert isinstance(pde.domain, Mesh)
-    interfaces, errors = Interfaces([*data, *pde.fields]), [math.inf] * 12
-    pair = Pair.first(start or pde.domain, interfaces, tol)
-    diffusion = {part.field for part in pde.parts if part.test is not None and part.field.axes}
-    uncut = [own for own in diffusion if not own.switches() or max(own.axes) >= pde.domain.dim]
+    assert isinstance(equation.domain, Mesh)
+    interfaces, errors = Interfaces([*data, *equation.fields]), [math.inf] * 12
+    pair = Pair.first(start or equation.domain, interfaces, tol)
+    diffusion = {part.field for part in equation.terms if part.test and part.field.axes}
+    uncut = [own for own in diffusion if not own.switches() or max(own.axes) >= equation.domain.dim]
     while True:
         coarse, fine = solve(pair)
         gap, shares = pair.compare(coarse, fine)
@@ -119,11 +122,9 @@ def refine(
         if errors[-1] <= tol:
             return Refined(pair, fine, errors[-1], None)
         if deadline.passed:
-            return Refined(pair, fine, errors[-1], deadline.complaint)
+            return Refined(pair, fine, errors[-1], deadline.failure.cause)
         if min(errors[-12:]) > 0.7 * min(errors[:-12]) or not math.isfinite(gap):
-            cause = (
-                "refinement stopped reducing the error, at a singularity or a resonance. Loosen tol"
-            )
+            cause = "refinement stopped reducing the error, at a singularity or a resonance"
             return Refined(pair, fine, errors[-1], cause)
         # The values show where the error is, and the gradients what pollutes it from afar.
         part, wide = 0.8 if errors[-1] > 3 * tol else 0.6, widths(pair.base) > _SMALLEST
@@ -133,6 +134,6 @@ def refine(
         )
         finer = Pair(pair.base.refined(np.unique(marked)), interfaces, pair.degree)
         if finer.fine.size > finer.limit:
-            limit = f"the mesh reached the limit of {finer.limit:,} unknowns. Loosen tol"
+            limit = f"the mesh reached the limit of {finer.limit:,} unknowns"
             return Refined(pair, fine, errors[-1], RESONANCE if errors[-1] > 1 else limit)
         pair = finer

@@ -7,7 +7,8 @@ from typing import Protocol, runtime_checkable
 import numpy as np
 from torch import Tensor
 
-from tnpde.core.limits import MAX_FEATURES, Deadline
+from tnpde.core.context import Deadline
+from tnpde.core.limits import MAX_FEATURES
 from tnpde.core.spaces.features import Features
 from tnpde.core.spaces.networks import Perceptron, initial, standard_span
 from tnpde.solver.discretisation.fitted import hidden

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tnpde.core.limits import Deadline
+from tnpde.core.context import Deadline
 from tnpde.core.spaces.jets import ACTIVATIONS, Jet
 from tnpde.core.spaces.networks import Perceptron
 from tnpde.core.tensors.train import normalized

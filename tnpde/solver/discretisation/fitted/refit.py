@@ -6,17 +6,20 @@ each site's features must span, and afterwards how far off the Galerkin solution
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from torch import Tensor
 
+from tnpde.core.adapt import Attempt, adapt
+from tnpde.core.context import Context, Deadline
+from tnpde.core.estimate import Estimate
 from tnpde.core.fields.cross import Request
 from tnpde.core.fields.field import Field, separated_source
 from tnpde.core.functions.function import Function
 from tnpde.core.functions.separated import relative_error
 from tnpde.core.kernels.neural_train import local_faces
-from tnpde.core.limits import AccuracyError, Deadline
+from tnpde.core.limits import AccuracyError
 from tnpde.core.linalg import amen
 from tnpde.core.spaces.basis import Basis, Constraints, stand_in
 from tnpde.core.spaces.box import Groups
@@ -27,21 +30,22 @@ from tnpde.core.tensors.rounding import rounded
 from tnpde.core.tensors.train import Train
 from tnpde.solver.discretisation.fitted.families import Family
 from tnpde.solver.discretisation.fitted.targets import Target, ridge, site_mode_vectors
-from tnpde.solver.discretisation.tensor.linear import Solver
 from tnpde.solver.discretisation.tensor.sweeps import equations
 from tnpde.solver.discretisation.tensor.system import Layout, System
-from tnpde.solver.problems.pde import PDE
+from tnpde.solver.discretisation.tensor.tensor_product import TensorProduct
+from tnpde.solver.problems.equation import Equation
 
+SHORTFALL = "the features do not reach it. Allow more of them, and higher ranks"
 MAX_GROUP = 3  # axes; the quadrature of a group is a full product
 
 
-def unsuitable(pde: PDE, groups: Groups) -> str | None:
+def unsuitable(equation: Equation, groups: Groups) -> str | None:
     """Why a Galerkin solve cannot use these groups, if it cannot."""
-    given = {face.axis for _, faces in pde.boundary.values for face in faces}
+    given = {face.axis for _, faces in equation.boundary.values for face in faces}
     for group in groups:
         if len(group) > MAX_GROUP:
             return f"Galerkin solves take groups of at most {MAX_GROUP} axes, not {group}."
-        if len(group) > 1 and (axes := (given | pde.boundary.periodic) & set(group)):
+        if len(group) > 1 and (axes := (given | equation.boundary.periodic) & set(group)):
             return (
                 f"x{min(axes)} is periodic or has Dirichlet data other than zero, which a network "
                 f"of several axes cannot meet exactly. Give it a group of its own."
@@ -69,11 +73,11 @@ def error_against(function: Function, reference: Function, tol: float) -> float:
 
 
 def reference_solution(
-    solver: Solver, source: Field, tol: float, deadline: Deadline
+    polynomials: TensorProduct, source: Field, tol: float, context: Context
 ) -> tuple[Function, str]:
     """A solution well within ``tol``; or the best that can be had, and what was in the way."""
     try:
-        return solver.solve(source, tol / 10, deadline), ""
+        return TensorProduct.solve(polynomials, source, tol / 10, context.quiet), ""
     except AccuracyError as error:
         if error.best is None or not error.best.error_estimate < 0.1:
             raise AccuracyError.missed(math.inf, tol, error.cause) from None
@@ -85,20 +89,22 @@ class Refit:
 
     def __init__(
         self,
-        solver: Solver,
+        solver: TensorProduct,
         sources: Sequence[Field],
         references: Sequence[Function],
         groups: Groups,
+        context: Context,
     ) -> None:
-        if reason := unsuitable(solver.pde, groups):
+        self.context = context
+        if reason := unsuitable(solver.equation, groups):
             raise ValueError(reason)
         self.solver, self.groups, self.references = solver, groups, references
-        self.layout, self.rng = Layout(solver.form, groups), np.random.default_rng(solver.seed)
+        self.layout, self.rng = Layout(solver.form, groups), np.random.default_rng(context.seed)
         known: dict[Constraints, Constraints] = {}
         self._constraints = [
-            known.setdefault(c, c) for c in map(solver.pde.boundary.constraints, groups)
+            known.setdefault(c, c) for c in map(solver.equation.boundary.constraints, groups)
         ]
-        sign = solver.pde.sign
+        sign = solver.equation.sign
         self.sources = [
             separated_source(field, Request(math.inf)).scaled(sign) for field in sources
         ]
@@ -111,7 +117,7 @@ class Refit:
         self, family: Family, starts: Sequence[Features | None], tol: float, deadline: Deadline
     ) -> list[Features]:
         """Features for each site that should leave about ``tol`` of each solution."""
-        zero_faces = self.solver.pde.boundary.zero_faces
+        zero_faces = self.solver.equation.boundary.zero_faces
         result: list[Features] = []
         kinds: list[tuple] = []
         for group, (partitions, columns), start in zip(
@@ -135,7 +141,7 @@ class Refit:
         def basis(own: Features, constraints: Constraints) -> tuple[Basis, Tensor]:
             polynomials, whitening = stand_in(own, cut)
             result = Basis(
-                polynomials, constraints, self.solver.device, cut if own.dim > 1 else 1e-12
+                polynomials, constraints, self.context.device, cut if own.dim > 1 else 1e-12
             )
             if not result.free:
                 raise AccuracyError(
@@ -149,7 +155,7 @@ class Refit:
     def solutions(self, system: System, tol: float, deadline: Deadline) -> list[Train]:
         """For each source that has a solution other than zero, the coefficients of the free
         functions. The heads are solved for core by core, in the whitened features."""
-        limits, result = [self.solver.max_rank] * (len(self.groups) - 1), []
+        limits, result = [self.context.rank_limit] * (len(self.groups) - 1), []
         for source, reference in zip(self.sources, self._compact, strict=True):
             if not reference.is_zero:
                 guess = rounded(system.guess(reference), tol)
@@ -159,38 +165,36 @@ class Refit:
         return result
 
 
-def solve_in(
-    solver: Solver, source: Field, family: Family, groups: Groups, tol: float, deadline: Deadline
-) -> Function:
-    """The solution in the family's features, to ``tol``, or ``AccuracyError``."""
-    reference, cause = reference_solution(solver, source, tol, deadline)
-    if reference.separated.is_zero:
-        return reference
-    refit = Refit(solver, [source], [reference], groups)
-    best, aim = None, tol / 4
-    for _ in range(5):
-        features = refit.features(family, [None] * len(groups), aim, deadline)
-        system, heads = refit.system(features, aim)
-        (free,) = refit.solutions(system, tol / 20, deadline)
-        lift, whole = system.load(refit.sources[0]).lift, system.padded(free)
-        whole = whole if lift is None else rounded(Train.stack([whole, lift]), tol / 100)
-        result = Function(solver.pde.box, shared(Combination, features, heads), whole, groups)
-        result = result.with_estimate(error_against(result, reference, tol))
-        if result.error_estimate <= tol:
-            return result
-        stalled = best is not None and result.error_estimate > 0.7 * best.error_estimate
-        best = min(best or result, result, key=lambda own: own.error_estimate)
-        if stalled or deadline.passed:
-            break
-        aim *= max(tol / result.error_estimate / 3, 1e-2)
-    assert best is not None
-    raise AccuracyError.missed(best.error_estimate, tol, shortfall(cause, deadline), best)
+class FittedFeatures(TensorProduct):
+    """A ``Discretisation`` whose solutions are in a family's features. All else is that of the
+    polynomials, in which the reference solutions are found."""
 
+    def __init__(
+        self, equation: Equation, tol: float, context: Context, family: Family, groups: Groups
+    ) -> None:
+        super().__init__(equation, tol / 10, context)
+        self.family, self.groups = family, groups
 
-def shortfall(cause: str, deadline: Deadline) -> str:
-    """Why features fell short, given what was in the certificate's way."""
-    if deadline.passed:
-        return deadline.complaint
-    return (
-        cause or "the features do not reach it. Allow more of them and higher ranks, or loosen tol"
-    )
+    def solve(
+        self, source: Field, tol: float, context: Context, guess: Function | None = None
+    ) -> Function:
+        reference, cause = reference_solution(self, source, tol, context)
+        if reference.separated.is_zero:
+            return reference
+        refit = Refit(self, [source], [reference], self.groups, context)
+        return adapt(self._attempts(refit, tol, cause or SHORTFALL), tol, context, patience=1)
+
+    def _attempts(self, refit: Refit, tol: float, cause: str) -> Iterator[Attempt[Function]]:
+        (reference,), deadline, aim = refit.references, refit.context.deadline, tol / 4
+        while True:
+            features = refit.features(self.family, [None] * len(self.groups), aim, deadline)
+            system, heads = refit.system(features, aim)
+            (free,) = refit.solutions(system, tol / 20, deadline)
+            lift, whole = system.load(refit.sources[0]).lift, system.padded(free)
+            whole = whole if lift is None else rounded(Train.stack([whole, lift]), tol / 100)
+            u = Function(
+                self.equation.box, shared(Combination, features, heads), whole, self.groups
+            )
+            u = u.with_estimate(error_against(u, reference, tol)).with_companion(reference)
+            yield Attempt(u, Estimate(u.error_estimate), diagnosis=cause)
+            aim *= max(tol / u.error_estimate / 3, 1e-2)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tnpde.core.context import Context
 from tnpde.core.linalg import amen
 from tnpde.core.linalg.dmrg import DMRG
 from tnpde.core.tensors.mpo import between
@@ -12,7 +13,6 @@ from tnpde.core.tensors.norms import log_norm
 from tnpde.core.tensors.rounding import rounded, rounded_sum
 from tnpde.core.tensors.train import Train, dot
 from tnpde.solver.discretisation.tensor.product_states import Pairs, ritz_vectors
-from tnpde.solver.discretisation.tensor.settings import Settings
 from tnpde.solver.discretisation.tensor.system import System
 
 _GUARD = 4e-2  # the tolerance of the vector that only shows where the next eigenvalue is
@@ -31,9 +31,9 @@ def combined(weights: np.ndarray, vectors: Sequence[Train], tol: float) -> Train
 class Deflation:
     """Eigenvectors one after another, each in the complement of those before."""
 
-    def __init__(self, count: int, settings: Settings, max_rank: int) -> None:
-        self.count, self.settings, self.max_rank = count, settings, max_rank
-        self.rng = np.random.default_rng(settings.seed)
+    def __init__(self, count: int, context: Context) -> None:
+        self.count, self.context = count, context
+        self.rng = np.random.default_rng(context.seed)
         self._rough: tuple[System, list[Train]] | None = None
 
     def _one(
@@ -54,14 +54,14 @@ class Deflation:
         equations = amen.LinearSystem(
             system.operator, system.pencils, known.vectors, None, spacing / 2, penalty, False, 0.6
         )
-        limits = [self.max_rank] * (len(system.bases) - 1)
+        limits = [self.context.rank_limit] * (len(system.bases) - 1)
         outcome = amen.solve(
             equations,
             guess,
             tol,
             limits,
-            self.settings.deadline,
-            self.settings.seed,
+            self.context.deadline,
+            self.context.seed,
             DMRG,
             0.0,
         )
@@ -93,14 +93,14 @@ class Deflation:
                 value, (guess, _, _) = self._one(system, pairs, guess, _GUARD)
                 if value - np.sort(pairs.values)[self.count - 1] > 0.01 * system.spectrum.spacing:
                     break
-            value, (vector, error, obstacle) = self._one(system, pairs, guess, tol)
+            value, (vector, error, failure) = self._one(system, pairs, guess, tol)
             pairs = Pairs(
                 np.r_[pairs.values, value],
                 [*pairs.vectors, vector],
                 max(pairs.error, error),
-                obstacle,
+                failure,
             )
-            if obstacle:
+            if failure:
                 return pairs
         return self._ritz(system, pairs, tol) if len(pairs.vectors) > 1 else pairs
 

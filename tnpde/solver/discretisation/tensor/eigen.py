@@ -1,115 +1,125 @@
 """The lowest eigenpairs of a symmetric operator on a box, to a tolerance."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from tnpde.core.adapt import Attempt, adapt
+from tnpde.core.context import Context
+from tnpde.core.estimate import SAFETY, Budget, Estimate, reachable
 from tnpde.core.functions.function import Function
-from tnpde.core.limits import MIN_TOLERANCE, AccuracyError
 from tnpde.core.tensors.norms import distance
 from tnpde.core.tensors.plans import shared
 from tnpde.core.tensors.train import Train, dot
+from tnpde.solver.discretisation.protocol import Eigenpairs
 from tnpde.solver.discretisation.tensor.deflation import Deflation, combined
-from tnpde.solver.discretisation.tensor.linear import (
-    SAFETY,
-    STALLED,
-    Stopped,
-    check_size,
-    too_rough,
-)
+from tnpde.solver.discretisation.tensor.problem import SeparatedEquation, check_size, too_rough
 from tnpde.solver.discretisation.tensor.product_states import Pairs, by_products
-from tnpde.solver.discretisation.tensor.settings import Settings
-from tnpde.solver.problems.pde import PDE
+
+_SURROGATE_STEPS = 8  # refinements on the separable part, before the sweeps begin
 
 
-def _gap(fine: Pairs, coarse: Sequence[Train], count: int, tol: float, floor: float) -> float:
-    """The largest distance of a wanted vector from the coarse vectors of its eigenspace."""
-    gaps = []
-    for value, vector in zip(fine.values[:count], fine.vectors, strict=False):
-        same = [
-            own
-            for own, other in zip(coarse, fine.values, strict=False)
-            if abs(other - value) <= tol
-        ]
-        weights = np.array([dot(own, vector) for own in same])
-        gaps.append(distance(combined(weights, same, floor), vector) if weights.any() else 1.0)
-    return max(gaps)
+class EigenSolve:
+    """The search for ``count`` pairs. The problem's spaces are refined in place."""
 
+    def __init__(self, problem: SeparatedEquation, count: int, tol: float, context: Context):
+        self.problem, self.count, self.context = problem, count, context
+        self.asked, self.tol = tol, reachable(tol)
+        self.rng = np.random.default_rng(context.seed)
 
-def lowest(
-    pde: PDE, count: int, tol: float, settings: Settings
-) -> tuple[np.ndarray, list[Function]]:
-    """Eigenvalues, and eigenfunctions of mean square one, or ``AccuracyError``."""
-    aim = tol if tol >= MIN_TOLERANCE else 1e-9
-    solver = settings.solver(pde.altered(steady=False), aim)
-    hierarchy, form, spaces = solver.hierarchy, solver.form, solver.spaces
-    while math.prod(float(space.size - 2) for space in spaces[:50]) < 2 * count + 8:
-        spaces = shared(lambda space: space.enriched(), spaces)
-    search, rng = Deflation(count, settings, solver.max_rank), np.random.default_rng(settings.seed)
-    functions: list[Function] = []
-    best, errors, inner_tol, guarded = None, [math.inf] * 6, max(aim / 4, 1e-3), True
-    sweeping = False
-    try:
-        if form.worst[0] > aim:
-            raise too_rough(form.worst[1], form.worst[0], settings.deadline)
-        while True:
-            check_size(spaces)
-            levels = hierarchy.levels(spaces)
-            spectrum, gap = levels.fine.spectrum, math.inf
-            if form.separable or not sweeping:
-                # The separable part is cheap, and shows most of what the meshes need.
-                pairs = by_products(levels, count + (not form.separable), aim)
-                sweeping = not form.separable and (pairs.error < aim or len(errors) > 14)
-                functions, errors = ([], [math.inf] * 6) if sweeping else (functions, errors)
-            if sweeping:
-                guesses = [levels.coarse.guess(own.separated) for own in functions]
-                pairs = search(levels.coarse, guesses, inner_tol, guarded)
-                rough = [
-                    levels.fine.free_part(levels.coarse.padded(own).mapped(levels.embeddings))
-                    for own in pairs.vectors
-                ]
-                pairs = (
-                    pairs._replace(vectors=rough, error=errors[-1])
-                    if pairs.obstacle
-                    else search(levels.fine, rough, 0.8 * inner_tol, False)
-                )
-                if not pairs.obstacle:
-                    gap = _gap(
-                        pairs,
-                        rough,
-                        count,
-                        max(aim, inner_tol / 30) * spectrum.spacing,
-                        inner_tol / 100,
-                    )
-                    pairs = pairs._replace(error=SAFETY * gap + 1.25 * pairs.error)
-                    guarded = gap > 1e-2
-            errors.append(
-                pairs.error + form.worst[0] * (1 + abs(pairs.values).max() / spectrum.spacing)
-            )
-            functions = [
-                levels.fine.function(own).with_estimate(errors[-1]) for own in pairs.vectors
-            ]
-            if (sweeping or form.separable) and errors[-1] <= min(errors):
-                best = pairs.values[:count], functions[:count]
-            settings.report(errors[-1])
-            if errors[-1] <= aim and (form.separable or (sweeping and not guarded)):
+    def run(self) -> Eigenpairs:
+        """Eigenvalues, and eigenfunctions of mean square one."""
+        return adapt(self._attempts(), self.asked, self.context)
+
+    def _attempts(self) -> Iterator[Attempt[Eigenpairs]]:
+        problem, form = self.problem, self.problem.form
+        if form.worst[0] > self.tol:
+            raise too_rough(form.worst[1], form.worst[0], self.context)
+        while (
+            math.prod(float(space.size - 2) for space in problem.spaces[:50]) < 2 * self.count + 8
+        ):
+            problem.spaces = shared(lambda space: space.enriched(), problem.spaces)
+        if form.separable:
+            while True:
+                pairs = self._products(self.count)
+                yield self._attempt(pairs, Estimate(pairs.error))
+                self._refine(pairs)
+        # The separable part is cheap, and shows most of what the spaces need.
+        for _ in range(_SURROGATE_STEPS):
+            self.context.deadline.check()
+            if (pairs := self._products(self.count + 1)).error < self.tol:
                 break
-            if pairs.obstacle or settings.deadline.passed:
-                raise Stopped(pairs.obstacle or settings.deadline.complaint)
-            if min(errors[-6:]) > 0.7 * min(errors[:-6]):
-                raise Stopped(STALLED)
-            if gap > 3 * inner_tol or inner_tol <= aim / 4:
-                weights = rng.choice([-1, 1], len(functions)) * rng.uniform(0.7, 1, len(functions))
-                guide = levels.fine.function(
-                    Train.stack(
-                        [v.scaled(w) for v, w in zip(pairs.vectors, weights.tolist(), strict=True)]
-                    )
+            self._refine(pairs)
+        yield from self._by_sweeps()
+
+    def _products(self, count: int) -> Pairs:
+        check_size(self.problem.spaces)
+        return by_products(self.problem.hierarchy.levels(self.problem.spaces), count, self.tol)
+
+    def _by_sweeps(self) -> Iterator[Attempt[Eigenpairs]]:
+        search, functions = Deflation(self.count, self.context), list[Function]()
+        final, guarded, last = self.tol / 4, True, Estimate(math.inf)
+        sweep_tol = max(final, 1e-3)
+        while True:
+            check_size(self.problem.spaces)
+            levels = self.problem.hierarchy.levels(self.problem.spaces)
+            guesses = [levels.coarse.guess(u.separated) for u in functions]
+            pairs = search(levels.coarse, guesses, sweep_tol, guarded)
+            padded = (levels.coarse.padded(vector) for vector in pairs.vectors)
+            coarse = [levels.fine.free_part(vector.mapped(levels.embeddings)) for vector in padded]
+            if not pairs.failure:
+                pairs = search(levels.fine, coarse, 0.8 * sweep_tol, False)
+            else:
+                pairs = pairs._replace(vectors=coarse)
+            if pairs.failure:  # the last comparison still bounds what the sweeps have improved
+                yield self._attempt(
+                    pairs, last._replace(algebraic=max(pairs.error, last.algebraic))
                 )
-                spaces = hierarchy.refined(spaces, guide, aim / 8 / math.sqrt(len(functions)))
-            inner_tol = max(aim / 4, min(inner_tol, gap / 300))
-        if errors[-1] <= tol:
-            return pairs.values[:count], functions[:count]
-        raise Stopped(f"float64 rounding allows no tol below {MIN_TOLERANCE:g}. Loosen tol")
-    except Stopped as stop:
-        raise AccuracyError.missed(min(errors), tol, str(stop), best) from None
+                raise pairs.failure
+            cluster = max(self.tol, sweep_tol / 30) * levels.fine.spectrum.spacing
+            difference = self._difference(pairs, coarse, cluster, sweep_tol / 100)
+            # A search goes on past the wanted pairs until those have settled.
+            guarded = difference > 1e-2
+            floor = 1.01 * self.tol if guarded else 0.0
+            last = Estimate(max(SAFETY * difference, floor), 1.25 * pairs.error)
+            yield self._attempt(pairs, last)
+            functions = [levels.fine.function(vector) for vector in pairs.vectors]
+            if difference > 3 * sweep_tol or sweep_tol <= final:
+                self._refine(pairs)
+            sweep_tol = max(final, min(sweep_tol, difference / 300))
+
+    def _attempt(self, pairs: Pairs, estimate: Estimate) -> Attempt[Eigenpairs]:
+        system = self.problem.hierarchy.levels(self.problem.spaces).fine
+        condition = 1 + abs(pairs.values).max() / system.spectrum.spacing
+        estimate = estimate._replace(data=system.form.worst[0] * condition)
+        wanted = pairs.vectors[: self.count]
+        functions = [system.function(vector).with_estimate(estimate.total) for vector in wanted]
+        result = Eigenpairs(pairs.values[: self.count], functions)
+        size = f"rank {max(wanted[0].ranks)} and {max(system.free)} functions on an axis"
+        if pairs.failure and len(wanted) < self.count:
+            estimate = Estimate(math.inf)
+        return Attempt(result, estimate, pairs.failure, size=size)
+
+    def _refine(self, pairs: Pairs) -> None:
+        """Refine for one random mixture of the vectors."""
+        hierarchy, spaces, count = self.problem.hierarchy, self.problem.spaces, len(pairs.vectors)
+        weights = self.rng.choice([-1, 1], count) * self.rng.uniform(0.7, 1, count)
+        mixture = Train.stack(list(map(Train.scaled, pairs.vectors, weights.tolist())))
+        target = Budget(self.tol).discretisation / math.sqrt(count)
+        guide = hierarchy.levels(spaces).fine.function(mixture)
+        self.problem.spaces = hierarchy.refined(spaces, guide, target)
+
+    def _difference(
+        self, fine: Pairs, coarse: Sequence[Train], cluster: float, floor: float
+    ) -> float:
+        """The largest distance of a wanted vector from the coarse vectors of its eigenspace."""
+        distances = []
+        for value, vector in zip(fine.values[: self.count], fine.vectors, strict=False):
+            pairs = zip(coarse, fine.values, strict=False)
+            same = [rough for rough, other in pairs if abs(other - value) <= cluster]
+            weights = np.array([dot(rough, vector) for rough in same])
+            distances.append(
+                distance(combined(weights, same, floor), vector) if weights.any() else 1.0
+            )
+        return max(distances)

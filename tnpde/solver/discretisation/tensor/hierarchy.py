@@ -15,9 +15,10 @@ from tnpde.core.functions.separated import Separated
 from tnpde.core.limits import MAX_FEATURES, AccuracyError
 from tnpde.core.spaces.basis import Basis, Constraints, Plain
 from tnpde.core.spaces.features import Combination, Features
-from tnpde.core.spaces.hp import DiscontinuousSpace, FourierSpace, HpSpace, Space
+from tnpde.core.spaces.hp import DiscontinuousSpace, FourierSpace, HpSpace
 from tnpde.core.spaces.partition import Partition
 from tnpde.core.spaces.resolve import resolve
+from tnpde.core.spaces.space import NestedSpace
 from tnpde.core.tensors.modes import mode_vectors
 from tnpde.core.tensors.plans import shared
 from tnpde.core.tensors.rounding import rounded, triangle
@@ -27,6 +28,7 @@ from tnpde.solver.problems.splitting import AxisForm
 from tnpde.solver.problems.weak_form import WeakForm
 
 _SHARED_SIZE = 400  # past this, axes with one operator but different data get their own meshes
+_ELEMENT_CONTRAST = 1e3  # of the diffusion within one element of a first space
 _MANY, _STAND_INS = 24, 6  # different axes, and those that stand for them in a rehearsal
 
 
@@ -39,17 +41,22 @@ class Hierarchy:
         self.constraints = [form.boundary.constraints([axis]) for axis in range(form.box.dim)]
         self.tuning = Tuning()
         self._bases = lru_cache(maxsize=16)(self._basis)
-        self._levels: tuple[tuple[Space, ...], Levels] | None = None
+        self._levels: tuple[tuple[NestedSpace, ...], Levels] | None = None
 
-    def start(self, tol: float, earlier: Sequence[Space] = ()) -> list[Space]:
+    def start(self, tol: float, earlier: Sequence[NestedSpace] = ()) -> list[NestedSpace]:
         """Meshes that see the operator and the boundary data, from those of an ``earlier`` solve
         if there was one."""
         form, counts = self.form, Counter(self.layout.axes)
-        depth = -sum(n * own.extremes(trial=0, test=0)[0] for own, n in counts.items())
+        depth = (
+            0.0  # of the lowest potential, which sets the shortest waves of a stationary problem
+        )
+        if form.equation.stationary:
+            spatial = set(self.layout.axes[: len(form.box.space)])
+            depth = -sum(counts[own] * float(own.potential[1].min()) for own in spatial)
         first = {own: k for k, own in enumerate(self.layout.axes)}
         spaces = {own: self._first_space(own, axis, depth) for own, axis in first.items()}
         if len(spaces) > _MANY:  # one mesh for all that start alike saves a basis for each
-            alike: dict[Hashable, Space] = {}
+            alike: dict[Hashable, NestedSpace] = {}
             for own, axis in first.items():
                 if axis in form.box.space:
                     spaces[own] = alike.setdefault(
@@ -57,7 +64,7 @@ class Hierarchy:
                     )
         return self.resolving(earlier or [spaces[own] for own in self.layout.axes], form.data, tol)
 
-    def _first_space(self, own: AxisForm, axis: int, depth: float) -> Space:
+    def _first_space(self, own: AxisForm, axis: int, depth: float) -> NestedSpace:
         """What the operator alone says: where its layers are, and how short its waves."""
         if axis not in self.form.box.space:
             degree = 1 if axis in self.form.box.random else 5
@@ -69,14 +76,17 @@ class Hierarchy:
             if axis in c.axes and len(c.axes) > 1
         )
         elements = HpSpace(Partition(degrees=(6,)), tuple({x for p in parts for x in p.corners}))
-        diffusion = max(own.extremes(trial=1, test=1)[0], 1e-300)
+        diffusion, largest = own.extremes(trial=1, test=1)
+        diffusion = max(diffusion, 1e-300)
+        if largest > _ELEMENT_CONTRAST * diffusion:
+            elements = _of_bounded_contrast(elements, own)
         backward, forward = own.extremes(trial=1, test=0)
         periodic = axis in self.form.boundary.periodic
         for side, speed in enumerate((-backward, forward)):
             if speed > 20 * diffusion and not periodic:
                 elements = elements.graded(side, 8 * diffusion / speed)
-        space: Space = FourierSpace(4, elements) if periodic else elements
-        if self.form.pde.steady and (wavenumber := math.sqrt(max(depth, 0.0) / diffusion)) > 6:
+        space: NestedSpace = FourierSpace(4, elements) if periodic else elements
+        if depth > 0 and (wavenumber := _wavenumber(own, depth)) > 6:
             if wavenumber > MAX_FEATURES / 2:
                 raise AccuracyError(
                     f"The reaction makes {wavenumber / 2 / math.pi:.3g} wavelengths along "
@@ -90,8 +100,8 @@ class Hierarchy:
         return space
 
     def resolving(
-        self, spaces: Sequence[Space], data: Iterable[Separated], tol: float
-    ) -> list[Space]:
+        self, spaces: Sequence[NestedSpace], data: Iterable[Separated], tol: float
+    ) -> list[NestedSpace]:
         """The meshes, refined until they see the given functions."""
         seen: list[dict[int, tuple[Partition, Tensor]]] = [{} for _ in spaces]
         for function in data:
@@ -102,7 +112,7 @@ class Hierarchy:
                 ):
                     seen[axis][id(own)] = part, own
 
-        def refined(space: Space, axes: list[int]) -> Space:
+        def refined(space: NestedSpace, axes: list[int]) -> NestedSpace:
             grouped: dict[Partition, list[Tensor]] = {}
             for part, own in {key: entry for a in axes for key, entry in seen[a].items()}.values():
                 grouped.setdefault(part, []).append(own)
@@ -117,7 +127,7 @@ class Hierarchy:
             limit = 2 * refined(space, axes[:1]).size + 20 if mixed else _SHARED_SIZE
             alone = common.size > max(limit, space.size)
             if alone:
-                same: dict[tuple[int, ...], Space] = {}
+                same: dict[tuple[int, ...], NestedSpace] = {}
                 for axis in axes:
                     key = tuple(seen[axis])
                     result[axis] = same[key] = same.get(key) or refined(space, [axis])
@@ -126,9 +136,9 @@ class Hierarchy:
                     result[axis] = common
         return result
 
-    def _shortfalls(
-        self, spaces: Sequence[Space], function: Function, tol: float
-    ) -> list[tuple[Space, list[int], Tensor, float]]:
+    def _indicators(
+        self, spaces: Sequence[NestedSpace], function: Function, tol: float
+    ) -> list[tuple[NestedSpace, list[int], Tensor, float]]:
         """Each mesh, its axes, the function's profile along those, and what it misses of that."""
         solution = function.train
         # The terms of an exponential sum have layers that cancel in the total. With dense
@@ -139,28 +149,30 @@ class Hierarchy:
         for space, axes in _families(spaces):
             distinct = list({id(columns[axis]): columns[axis] for axis in axes}.values())
             raw = triangle(torch.cat(distinct, 1)).cpu() / math.sqrt(len(distinct))
-            families.append((space, axes, raw, space.missed(space.enriched(), raw)))
+            families.append((space, axes, raw, space.missed(raw)))
         return families
 
-    def missed(self, spaces: Sequence[Space], function: Function) -> float:
+    def indicator(self, spaces: Sequence[NestedSpace], function: Function) -> float:
         """About what the meshes miss of a solution in the enriched ones."""
-        families = self._shortfalls(spaces, function, 1e-10)
-        return math.sqrt(sum(len(axes) * missed**2 for _, axes, _, missed in families))
+        families = self._indicators(spaces, function, 1e-10)
+        return math.sqrt(sum(len(axes) * indicator**2 for _, axes, _, indicator in families))
 
-    def refined(self, spaces: Sequence[Space], function: Function, tol: float) -> list[Space]:
+    def refined(
+        self, spaces: Sequence[NestedSpace], function: Function, tol: float
+    ) -> list[NestedSpace]:
         """The meshes, refined where they miss it."""
-        families, result = self._shortfalls(spaces, function, tol), list(spaces)
+        families, result = self._indicators(spaces, function, tol), list(spaces)
         share = tol / math.sqrt(len(spaces))
-        worst = max(missed for *_, missed in families)
-        for space, axes, raw, missed in families:
+        worst = max(indicator for *_, indicator in families)
+        for space, axes, raw, indicator in families:
             # An axis that is accurate already would only chase its rounding error.
-            if missed >= min(share / 4, worst / 10):
-                better = space.refined(space.enriched(), raw, min(share, worst / 2))
+            if indicator >= min(share / 4, worst / 10):
+                better = space.refined(raw, min(share, worst / 2))
                 for axis in axes:
                     result[axis] = better
         return result
 
-    def surrogate(self, spaces: Sequence[Space]) -> "Hierarchy | None":
+    def surrogate(self, spaces: Sequence[NestedSpace]) -> "Hierarchy | None":
         """That of a like problem in which a few axes stand for the many that share their mesh,
         if there are so many. It needs about the same meshes, and finds them for far less."""
         axes = list(self.layout.axes)
@@ -177,17 +189,17 @@ class Hierarchy:
         result.layout.axes = axes
         return result
 
-    def _basis(self, space: Space, constraints: Constraints) -> Basis:
+    def _basis(self, space: NestedSpace, constraints: Constraints) -> Basis:
         if isinstance(space, DiscontinuousSpace):
             return Plain(space.features(), self.device)
         return Basis(space.features(), constraints, self.device)
 
-    def system(self, spaces: Sequence[Space]) -> System:
+    def system(self, spaces: Sequence[NestedSpace]) -> System:
         keys = list(zip(spaces, self.constraints, strict=True))
         bases = {key: self._bases(*key) for key in dict.fromkeys(keys)}
         return System(self.layout, [bases[key] for key in keys])
 
-    def levels(self, spaces: Sequence[Space]) -> Levels:
+    def levels(self, spaces: Sequence[NestedSpace]) -> Levels:
         """The systems on these meshes and on their enrichments. The last are kept."""
         if self._levels is None or self._levels[0] != tuple(spaces):
             richer = shared(lambda space: space.enriched(), spaces)
@@ -198,7 +210,35 @@ class Hierarchy:
         return self._levels[1]
 
 
-Spaces = tuple[Hierarchy, Sequence[Space]]
+def _wavenumber(form: AxisForm, depth: float) -> float:
+    """Twice the WKB phase across an axis, or its largest local wavenumber if that is less, where
+    the potential of all the axes is ``depth`` below zero at its lowest."""
+    diffusion, potential = form.potential
+    local = np.sqrt((depth + potential.min() - potential).clip(min=0) / diffusion)
+    return float(min(local.max(), 2 * local @ np.gradient(form.nodes)))
+
+
+def _of_bounded_contrast(space: HpSpace, form: AxisForm) -> HpSpace:
+    """The space, bisected until the diffusion varies by a bounded factor within each element.
+
+    The flux is smooth, so the solution varies as the reciprocal of the diffusion does. Where the
+    diffusion nearly vanishes that makes a layer, which two levels could both miss.
+    """
+    corners = [x for _, c, _ in form.terms if c is not None for x in c.partitions[0].corners]
+    space, floor = (
+        space.with_breaks(np.array(corners), corners=True),
+        1e-14 * form.extremes(1, 1)[1],
+    )
+    while True:
+        part = space.partition
+        x = np.array(part.breaks[:-1])[:, None] + np.outer(
+            part.widths, np.linspace(1e-6, 1 - 1e-6, 17)
+        )
+        values = form.coefficient(1, 1, x.ravel()).reshape(x.shape).clip(min=floor)
+        steep = (values.max(1) > _ELEMENT_CONTRAST * values.min(1)) & (part.widths > 1e-7)
+        if not steep.any() or space.size > _SHARED_SIZE:
+            return space
+        space = space.with_breaks(x[steep, 8], corners=False)
 
 
 def _unmixed(features: Features, vectors: Tensor) -> Tensor:
@@ -206,8 +246,8 @@ def _unmixed(features: Features, vectors: Tensor) -> Tensor:
     return features.matrix @ vectors
 
 
-def _families(spaces: Sequence[Space]) -> list[tuple[Space, list[int]]]:
-    families: dict[int, tuple[Space, list[int]]] = {}
+def _families(spaces: Sequence[NestedSpace]) -> list[tuple[NestedSpace, list[int]]]:
+    families: dict[int, tuple[NestedSpace, list[int]]] = {}
     for axis, space in enumerate(spaces):
         families.setdefault(id(space), (space, []))[1].append(axis)
     return list(families.values())

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from tnpde.core.context import Context
 from tnpde.core.functions.function import Function
 from tnpde.core.functions.separated import Separated
-from tnpde.core.limits import MAX_BYTES, Deadline
+from tnpde.core.limits import MAX_BYTES, AccuracyError
 from tnpde.core.linalg import exponential_sums
 from tnpde.core.linalg.exponential_sums import Flow, TimeRule
 from tnpde.core.linalg.kronecker import Pencil
@@ -33,9 +34,9 @@ class Comparison(NamedTuple):
 
     function: Function
     log_norm: float
-    gap: float
+    difference: float
     algebraic: float
-    obstacle: str | None = None
+    failure: AccuracyError | None = None
     coarse: Function | None = None
 
 
@@ -91,7 +92,7 @@ class Levels:
         """A load on the free functions, as ``summed`` takes it."""
         return load.mapped([axis.rotation for axis in self._axes])
 
-    def by_sums(self, load: Load, tol: float, max_rank: float) -> Comparison | None:
+    def by_sums(self, load: Load, tol: float, max_rank: int | None) -> Comparison | None:
         """By exponential sums; or None where they do not apply, or would cost more."""
         form, spectrum = self.form, self.fine.spectrum
         if not form.separable or load.lift is not None or not spectrum.decay:
@@ -102,7 +103,9 @@ class Levels:
             return None  # a moving front takes many times, and here the sweeps are short
         right = self.rotated(Train.stack(load.volume))
         result = (self._by_real_sums if form.symmetric else self._by_checked_sums)(right, tol)
-        if result is None or result.function.train.terms * max(right.ranks) > max_rank:
+        if result is None or result.function.train.terms * max(right.ranks) > (
+            max_rank or math.inf
+        ):
             return None
         return result
 
@@ -131,7 +134,7 @@ class Levels:
             longer = TimeRule.between(times.values[1] / 2, 2 * times.values[-1], 2 * density)
             check = self._flowed(right, longer)[0]
             check = check.selected(_significant(check, tol)[0])
-            allowed = max(tol / 4, result.gap / 10)
+            allowed = max(tol / 4, result.difference / 10)
             if (error := distance(result.function.train, check, floor=allowed / 2)) < allowed:
                 return result._replace(algebraic=result.algebraic + error)
             self.tuning.density *= 2
@@ -167,9 +170,9 @@ class Levels:
         size, change = perturbation(fine, shared(lambda a, b: a[0] - b, others, fine.cores))
         if size < float(fine.log_weights.max()) - 4:
             size = log_norm(fine)
-        gap, dropped = (math.exp(min(50.0, log - size)) for log in (change, log_dropped))
+        difference, dropped = (math.exp(min(50.0, log - size)) for log in (change, log_dropped))
         function = Function(self.form.box, [axis.features for axis in self._axes], fine)
-        return Comparison(function, size, gap, dropped)
+        return Comparison(function, size, difference, dropped)
 
     def by_sweeps(
         self,
@@ -177,8 +180,7 @@ class Levels:
         load: Load,
         start: Function | None,
         tol: float,
-        max_rank: int,
-        deadline: Deadline,
+        context: Context,
     ) -> Comparison:
         """By the alternating solver, to the algebraic tolerance ``tol`` and then a part of it."""
         coarse_load = self.coarse.load(source)
@@ -188,14 +190,14 @@ class Levels:
             if start is None
             else self.coarse.guess(start.compact)
         )
-        coarse = solve_system(self.coarse, coarse_load, guess, tol, max_rank, deadline, near)
+        coarse = solve_system(self.coarse, coarse_load, guess, tol, context, near)
         embedded = coarse.train.mapped(self.embeddings)
-        if coarse.obstacle:
+        if coarse.failure:
             # With no second solution to compare, nothing bounds the error of the space.
             function = self.fine.function(embedded)
-            gap = max(coarse.error, start.error_estimate if start else 1.0)
+            difference = max(coarse.error, start.error_estimate if start else 1.0)
             return Comparison(
-                function, log_norm(embedded), gap, coarse.error, coarse.obstacle, function
+                function, log_norm(embedded), difference, coarse.error, coarse.failure, function
             )
         guess = self.fine.guess(self.coarse.function(coarse.train).separated)
         fine = solve_system(
@@ -203,15 +205,14 @@ class Levels:
             load,
             guess,
             tol / (1.5 if self.form.high_rank else 3),
-            max_rank,
-            deadline,
+            context,
             0.0,
         )
         error = min(fine.error, 1.0) + 1e-14
         train = rounded(fine.train, min(error, tol) / 4)
-        gap = distance(embedded, train)
+        difference = distance(embedded, train)
         richer, other = self.fine.function(train), self.fine.function(embedded)
-        return Comparison(richer, log_norm(train), gap, 1.25 * error, fine.obstacle, other)
+        return Comparison(richer, log_norm(train), difference, 1.25 * error, fine.failure, other)
 
 
 def _significant(train: Train, tol: float) -> tuple[Tensor, float]:

@@ -1,330 +1,251 @@
-"""The loop that refines until the error estimate meets the tolerance."""
+"""The adaptive solve of a linear problem on a box: two levels, and what to improve."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
 
-import torch
-
+from tnpde.core.adapt import Attempt, adapt
+from tnpde.core.context import Context
+from tnpde.core.estimate import SAFETY, Budget, Estimate, reachable
 from tnpde.core.fields.cross import Request
 from tnpde.core.fields.field import Field, separated_source
 from tnpde.core.functions.function import Function
 from tnpde.core.functions.separated import Separated, add
-from tnpde.core.limits import MAX_FEATURES, MIN_TOLERANCE, AccuracyError, Deadline, RoughData
-from tnpde.core.spaces.hp import Space
+from tnpde.core.limits import MAX_FEATURES, AccuracyError
 from tnpde.core.tensors.plans import shared
-from tnpde.solver.discretisation.tensor.hierarchy import Hierarchy
-from tnpde.solver.discretisation.tensor.levels import Comparison, Levels, Tuning
+from tnpde.solver.discretisation.protocol import singular
+from tnpde.solver.discretisation.tensor import stability
+from tnpde.solver.discretisation.tensor.levels import Comparison, Levels
+from tnpde.solver.discretisation.tensor.problem import SeparatedEquation, check_size, too_rough
 from tnpde.solver.discretisation.tensor.sensitivity import (
     Sensitivity,
     data_size,
     no_solution,
     sensitivity,
 )
-from tnpde.solver.problems.pde import PDE
-from tnpde.solver.problems.weak_form import WeakForm
+from tnpde.solver.discretisation.tensor.stability import Stability
 
-Report = Callable[[float], None]  # is told each new error estimate
-
-SAFETY = 2.0  # covers the richer space's error as long as that is at most 0.9 of the other's
-_MAX_STEPS = 60
-MAX_RANK = 256
-_KEPT_SIZE = 500  # a larger mesh serves one source, and would slow down the next
-STALLED = "refinement stopped reducing the error, at a singularity or at rounding error. Loosen tol"
-RESONANCE = (
-    "the problem is at or near a resonance, where the operator has an eigenvalue of zero and no "
-    "unique solution. Change the reaction or the domain"
-)
+_KEPT_SIZE = 500  # a larger space serves one source, and would slow down the next
+_ILL_CONDITIONED = 1e6  # a condition number past which rounding is blamed on the operator
 
 
-class Stopped(Exception):
-    """Refinement cannot go on, for the reason given."""
+class SweepSchedule:
+    """The tolerance of the sweeps. It runs ahead of the two-level difference by a fixed factor, so
+    that spaces which are still too coarse are not solved in to the final accuracy."""
 
-    error = AccuracyError
+    def __init__(self, budget: Budget, start: Function | None) -> None:
+        self.budget, self.final = budget, budget.algebraic
+        first, self.lead = (2e-3, 50) if budget.high_rank else (1e-4, 300)
+        if start is not None and start.error_estimate:
+            first = min(first, start.error_estimate / self.lead)
+        self.tol = max(self.final, first)
 
+    def hides(self, difference: float) -> bool:
+        """Whether a difference may be the sweeps' own error, and no fault of the spaces."""
+        if self.tol <= self.budget.least_algebraic:
+            return False
+        return difference <= self.tol * (3 if self.tol > self.final else 0.5)
 
-class _TooRough(Stopped):
-    error = RoughData
-
-
-def too_rough(name: str, error: float, deadline: Deadline) -> Stopped:
-    late = f" before time_limit={deadline.seconds:g} s ran out" * deadline.passed
-    return _TooRough(
-        f"{name[0].lower() + name[1:]} could be approximated only to {error:.1e}{late}. It is "
-        f"noisy or singular, oscillates too fast, or needs too high a rank, as does a jump or kink "
-        f"that does not follow the axes. Smooth it or loosen tol"
-    )
-
-
-def silent(error: float) -> None:
-    """The report that nobody reads."""
-
-
-def check_size(spaces: Sequence[Space], limit: int = MAX_FEATURES) -> int:
-    """The largest size, which must leave room for enrichment."""
-    if (size := max(space.size for space in spaces)) > 0.75 * limit:
-        raise Stopped(f"an axis reached the limit of {limit:,} basis functions. Loosen tol")
-    return size
+    def tighten(self, difference: float) -> None:
+        if self.tol <= self.final and difference < 2 * self.tol:
+            self.final = max(self.final / 2, self.budget.least_algebraic)
+        self.tol = max(self.final, min(self.tol, difference / self.lead))
 
 
-class Solver:
-    """Solves one PDE in the default features, and keeps its meshes for the next source.
-
-    Given ``spaces`` are taken to see the data already.
-    """
-
-    def __init__(
-        self,
-        pde: PDE,
-        tol: float,
-        max_rank: int | None,
-        device: torch.device,
-        seed: int,
-        deadline: Deadline,
-        spaces: Sequence[Space] = (),
-    ) -> None:
-        self.pde, self.device, self.seed, self._given = pde, device, seed, list(spaces)
-        self.max_rank, self.max_diagonal_rank = max_rank or MAX_RANK, max_rank or math.inf
-        # The ranks of a random coefficient grow quickly with its accuracy, and the cost with them.
-        data_tol = tol / (20 if pde.box.random else 1e3)
-        self.prepare(max(tol, MIN_TOLERANCE), max(data_tol, 1e-14), deadline)
-
-    def prepare(self, tol: float, data_tol: float, deadline: Deadline) -> None:
-        self.data_tol = data_tol
-        self.form = WeakForm(self.pde, Request(data_tol, deadline=deadline, seed=self.seed))
-        self.hierarchy = Hierarchy(self.form, self.device)
-        self.spaces = self._given or self.hierarchy.start(max(tol, self.form.worst[0]))
-
-    def resume(self, spaces: Sequence[Space], tuning: Tuning, data_tol: float) -> None:
-        """Take over what another solver of this PDE has learned from its sources."""
-        if data_tol != self.data_tol:
-            self.prepare(1e-3, data_tol, Deadline())
-        self.spaces, self.hierarchy.tuning = list(spaces), tuning
-
-    def seeing(self, spaces: Sequence[Space], data: Separated, tol: float) -> list[Space]:
-        if self._given:
-            return list(spaces)
-        return self.hierarchy.resolving(spaces, [data], max(tol, data.error))
-
-    def solve(
-        self, source: Field, tol: float, deadline: Deadline, report: Report = silent
-    ) -> Function:
-        """The solution to relative L2 error ``tol``, or ``AccuracyError``."""
-        return Refinement(self, source, tol, deadline, report).run()
-
-
-class Refinement:
-    """The refinement for one source, from a ``start`` if there is one. A subclass changes what is
-    compared. Afterwards ``spaces`` and ``levels`` are those of the result."""
+class LinearSolve:
+    """The solve for one source, from a ``start`` if there is one. A subclass changes what is
+    compared. Afterwards ``spaces``, ``levels`` and ``compared`` are those of the result."""
 
     max_size = MAX_FEATURES
+    duration = math.inf  # for how long the data act
 
     def __init__(
         self,
-        solver: Solver,
+        problem: SeparatedEquation,
         field: Field,
         tol: float,
-        deadline: Deadline,
-        report: Report = silent,
+        context: Context,
         start: Function | None = None,
-    ):
-        self.solver, self.field, self.deadline, self.report = solver, field, deadline, report
-        self.asked, self.tol = tol, tol if tol >= MIN_TOLERANCE else 1e-9
+    ) -> None:
+        self.problem, self.field, self.context = problem, field, context
+        self.asked, self.tol = tol, reachable(tol)
         self.start = None if start is None or start.separated.is_zero else start
-        self.best: Function | None = None
-        self.request = Request(max(self.tol / 100, 1e-14), deadline=deadline, seed=solver.seed)
-        self.spaces = solver.spaces
+        self.request = Request.within(context, Budget(self.tol).source)
+        self.spaces = problem.spaces
+        self.compared: Comparison | None = None
 
     @property
     def levels(self) -> Levels:
-        return self.solver.hierarchy.levels(self.spaces)
+        return self.problem.hierarchy.levels(self.spaces)
 
     def run(self) -> Function:
-        error = AccuracyError
-        try:
-            result = self._refine()
-            if result.error_estimate <= self.asked:
-                return result
-            cause = f"float64 rounding allows no tol below {MIN_TOLERANCE:g}. Loosen tol"
-        except Stopped as stop:
-            cause, error = str(stop), stop.error
-        estimate = math.inf if self.best is None else self.best.error_estimate
-        raise error.missed(estimate, self.asked, cause, self.best)
+        result = adapt(self._attempts(), self.asked, self.context)
+        if check_size(self.spaces) <= _KEPT_SIZE or self.problem.inherited:
+            self.problem.spaces = self.spaces
+        return result
 
-    def _compared(
-        self, levels: Levels, source: Separated, latest: Function | None, inner: float
-    ) -> Comparison:
-        """The solutions on both levels. Sweeps take ``inner`` as their tolerance."""
-        load, solver = levels.fine.load(source), self.solver
-        return levels.by_sums(load, self.tol, solver.max_diagonal_rank) or levels.by_sweeps(
-            source, load, latest, inner, solver.max_rank, self.deadline
+    def _attempts(self) -> Iterator[Attempt[Function]]:
+        problem, budget = self.problem, Budget(self.tol, self.problem.form.high_rank)
+        self._check_data()
+        self._see_source()
+        self._refine_on_surrogate()
+        latest, sweeps = self.start, SweepSchedule(budget, self.start)
+        while True:
+            size = check_size(self.spaces, self.max_size)
+            if not (stable := self._stability(cheaply=True)).settled:
+                self._refine_for(stable)
+                continue
+            if self._is_zero():
+                latest = Function.of(problem.form.box, self.source.to(self.context.device))
+                compared = Comparison(latest, -math.inf, 0.0, 0.0)
+            else:
+                self.compared = compared = self._compare(latest, sweeps.tol)
+            estimate, fixed = self._estimate(compared, stable)
+            if estimate.total <= self.tol or compared.failure:
+                stable = self._stability(cheaply=False)
+                estimate, fixed = self._estimate(compared, stable)
+            latest = compared.function.with_estimate(estimate.total)
+            swept = compared.coarse is not None
+            data_limited = fixed.data + fixed.rounding > max(self.tol / 2, compared.difference)
+            yield Attempt(
+                self._centred(latest) if problem.form.constant_null_space and swept else latest,
+                estimate,
+                failure=None if data_limited or not stable.settled else compared.failure,
+                diagnosis=None if stable.settled else singular(problem.equation),
+                size=f"rank {max(latest.train.ranks)} and {size} functions on an axis",
+            )
+            if not stable.settled:
+                self._refine_for(stable)
+            elif data_limited:
+                self._tighten_data(fixed, budget)
+            else:
+                if not (swept and sweeps.hides(compared.difference)):
+                    rough = swept and sweeps.tol > sweeps.final
+                    target = max(budget.discretisation, sweeps.tol * rough)
+                    self.spaces = problem.hierarchy.refined(
+                        self.spaces, self._guide(latest), target
+                    )
+                sweeps.tighten(compared.difference)
+
+    def _compare(self, latest: Function | None, sweep_tol: float) -> Comparison:
+        """The solutions on both levels."""
+        levels, load = self.levels, self.levels.fine.load(self.source)
+        return levels.by_sums(load, self.tol, self.context.max_rank) or levels.by_sweeps(
+            self.source, load, latest, sweep_tol, self.context
         )
 
-    def _sensitivity(self, levels: Levels, source: Separated, log_norm: float) -> Sensitivity:
-        return sensitivity(levels.fine, source, log_norm)
+    def _estimate(self, compared: Comparison, stable: Stability) -> tuple[Estimate, Sensitivity]:
+        fixed = Sensitivity(0.0, 0.0, "", 0.0)
+        if not self._is_zero():
+            fixed = sensitivity(
+                self.levels.fine, self.source, compared.log_norm, self.duration, stable.gain
+            )
+        # While the inverse is unsettled, agreement between the levels means nothing.
+        difference = max(SAFETY * compared.difference, 0.0 if stable.settled else 1.0)
+        return Estimate(difference, compared.algebraic, fixed.data, fixed.rounding), fixed
+
+    def _stability(self, cheaply: bool) -> Stability:
+        """Unless the spectrum is known, the check takes solves, and waits for a likely result."""
+        form = self.problem.form
+        if not form.equation.stationary:
+            return Stability()
+        if form.separable and form.symmetric:
+            return stability.by_spectrum(self.levels, self.tol)
+        if cheaply or self.problem.inherited:  # Newton's method tests its own contraction
+            return Stability()
+        return stability.by_inverse_iteration(self.levels, self.tol, self.context)
+
+    def _refine_for(self, stable: Stability) -> None:
+        self.context.deadline.check()
+        if stable.mode is not None:
+            self.spaces = self.problem.hierarchy.refined(self.spaces, stable.mode, self.tol)
+        self.spaces = shared(lambda space: space.enriched(), self.spaces)
 
     def _guide(self, latest: Function) -> Function:
-        """What the meshes are refined for."""
+        """What the spaces are refined for."""
         return latest
 
-    def _is_zero(self, source: Separated) -> bool:
-        return source.is_zero and not (self.solver.form.values or self.solver.form.fluxes)
+    def _is_zero(self) -> bool:
+        return self.source.is_zero and not (self.problem.form.values or self.problem.form.fluxes)
 
-    def _refine(self) -> Function:
-        solver, tol = self.solver, self.tol
-        if solver.form.worst[0] > 10 * tol:
-            raise too_rough(solver.form.worst[1], solver.form.worst[0], self.deadline)
-        for function, _, name in (*solver.form.values, *solver.form.fluxes):
-            if function.error > max(1e4 * solver.data_tol, 1e-3):
-                raise too_rough(name, function.error, self.deadline)
-        source, spaces = self._prepared(solver.spaces)
-        if self._is_zero(source):
-            self.spaces = spaces
-            self._check_resonance(solver.hierarchy.levels(spaces))
-            self.best = Function.of(solver.form.box, source.to(solver.device))
-            return self.best
-        if (surrogate := solver.hierarchy.surrogate(spaces)) is not None:
-            spaces = self._surrogate_spaces(surrogate, spaces)
-        least, first, lead = (tol / 2, 2e-3, 50) if solver.form.high_rank else (tol / 12, 1e-4, 300)
-        latest, estimates = self.start, [math.inf] * 6
-        if latest is not None and latest.error_estimate:
-            first = min(first, latest.error_estimate / lead)
-        inner = max(least, first)
-        for _ in range(_MAX_STEPS):
-            size = check_size(spaces, self.max_size)
-            levels = solver.hierarchy.levels(spaces)
-            if not self._check_resonance(levels):
-                spaces = shared(lambda space: space.enriched(), spaces)
-                continue
-            compared = self._compared(levels, source, latest, inner)
-            swept = compared.coarse is not None
-            fixed = self._sensitivity(levels, source, compared.log_norm)
-            estimate = SAFETY * compared.gap + compared.algebraic + fixed.total
-            estimate = estimate if math.isfinite(estimate) else math.inf
-            latest = compared.function.with_estimate(estimate)
-            result = (
-                self._centred(latest, source)
-                if solver.form.constant_null_space and swept
-                else latest
-            )
-            if self.best is None or estimate <= self.best.error_estimate:
-                self.best = result
-            self.report(estimate)
-            if estimate <= tol:
-                self.spaces = spaces
-                solver.spaces = spaces if size <= _KEPT_SIZE else solver.spaces
-                return result
+    def _check_data(self) -> None:
+        form = self.problem.form
+        if form.worst[0] > 10 * self.tol:
+            raise too_rough(form.worst[1], form.worst[0], self.context)
+        for function, _, name in (*form.values, *form.fluxes):
+            if function.error > max(1e4 * self.problem.data_tol, 1e-3):
+                raise too_rough(name, function.error, self.context)
 
-            estimates.append(estimate)
-            if fixed.total > max(tol / 2, compared.gap):
-                source, spaces = self._sharpened(fixed, source, spaces)
-                continue
-            self._check_progress(compared, levels, estimates)
-            if (
-                not swept
-                or compared.gap > 3 * inner
-                or (inner <= least and compared.gap > inner / 2)
-                or inner <= tol / 12
-            ):
-                target = max(tol / 8, inner if swept and inner > least else 0.0)
-                spaces = solver.hierarchy.refined(spaces, self._guide(latest), target)
-            if inner <= least and compared.gap < 2 * inner:  # the sweeps' own error is in the way
-                least = max(least / 2, tol / 12)
-            inner = max(least, min(inner, compared.gap / lead))
-        raise Stopped("refinement did not converge. Loosen tol")
-
-    def _surrogate_spaces(self, hierarchy: Hierarchy, spaces: list[Space]) -> list[Space]:
+    def _refine_on_surrogate(self) -> None:
+        """With many different axes, first find the spaces on a cheaper problem that is like it."""
+        if self._is_zero() or (hierarchy := self.problem.hierarchy.surrogate(self.spaces)) is None:
+            return
         run = copy(self)
-        run.solver, run.tol, run.report = copy(self.solver), 0.7 * self.tol, silent
-        run.solver.hierarchy, run.solver.spaces = hierarchy, spaces
-        with suppress(Stopped, ValueError):  # what fails there may well succeed here
-            run._refine()
-            return list(run.spaces)
-        return spaces
+        run.problem, run.tol, run.context = copy(self.problem), 0.7 * self.tol, self.context.quiet
+        run.problem.hierarchy = hierarchy
+        with suppress(AccuracyError, ValueError):  # what fails there may well succeed here
+            adapt(run._attempts(), run.tol, run.context)
+            self.spaces = run.spaces
 
-    def _prepared(self, spaces: Sequence[Space]) -> tuple[Separated, list[Space]]:
-        """The source in separated form, and meshes that see it."""
-        form = self.solver.form
-        source = separated_source(self.field, self.request).scaled(form.pde.sign)
-        large = max(source.train.modes) * max(source.train.ranks) > 20_000 or self.deadline.passed
-        if source.error > self.tol and large:  # even a rough solution would take long
-            raise too_rough(self.field.name, source.error, self.deadline)
+    def _see_source(self) -> None:
+        """Separate the source, and refine the spaces until they see it."""
+        form = self.problem.form
+        source = separated_source(self.field, self.request).scaled(form.equation.sign)
+        large = max(source.train.modes) * max(source.train.ranks) > 20_000
+        if source.error > self.tol and (large or self.context.deadline.passed):
+            raise too_rough(self.field.name, source.error, self.context)  # a solve would take long
         if 1e-13 < 10 * source.error < self.request.tol and max(source.train.ranks) > 2:
             slack = self.request.tol / 2  # it was approximated more closely for another use
             source = replace(source.rounded(slack), error=source.error + slack)
-        spaces = self.solver.seeing(spaces, source, self.tol)
+        self.spaces = self.problem.seeing(self.spaces, source, self.tol)
         if form.constant_null_space and form.symmetric and (form.fluxes or not source.is_zero):
             log_size, inflow, error = data_size(form, source)
             if abs(inflow) > max(self.tol / 10, 10 * error, 1e-13):
-                raise no_solution(form.pde.sign * inflow * math.exp(min(log_size, 700)))
+                raise no_solution(form.equation.sign * inflow * math.exp(min(log_size, 700)))
             if abs(inflow) > self.tol / 1e6:
                 source = add([source, Separated.constant(-inflow, log_size)])
-        return source, spaces
+        self.source = source
 
-    def _centred(self, solution: Function, source: Separated) -> Function:
-        """A floating problem's solution with zero mean. The system puts any part of the source
-        that has no solution into the mean."""
-        form = self.solver.form
+    def _centred(self, solution: Function) -> Function:
+        """The solution of zero mean, where constants are a null space. The system puts any part of
+        the source that has no solution into the mean."""
+        form = self.problem.form
         mean = solution.separated.integrated(form.box.space)
         size = math.copysign(math.exp(mean.log_norm), mean.mean())
-        excess = size * self.solver.hierarchy.layout.anchor
+        excess = size * self.problem.hierarchy.layout.anchor
         certain = abs(size) > 10 * solution.error_estimate * math.exp(solution.separated.log_norm)
-        if certain and abs(excess) > self.tol * math.exp(data_size(form, source)[0]):
-            raise no_solution(form.pde.sign * excess)
+        if certain and abs(excess) > self.tol * math.exp(data_size(form, self.source)[0]):
+            raise no_solution(form.equation.sign * excess)
         return solution - Function.of(form.box, replace(mean, error=0.0))
 
-    def _sharpened(
-        self, fixed: Sensitivity, source: Separated, spaces: Sequence[Space]
-    ) -> tuple[Separated, list[Space]]:
+    def _tighten_data(self, fixed: Sensitivity, budget: Budget) -> None:
         """Approximate again, more closely, the data whose error is in the way."""
-        solver, tol = self.solver, self.tol
-        if fixed.rounding > tol / 4:
-            near = (
-                fixed.rounding > 1e-12 and solver.hierarchy.levels(spaces).fine.spectrum.lowest < 0
-            )
-            raise Stopped(RESONANCE if near else "float64 rounding allows no more. Loosen tol")
+        problem, tol = self.problem, self.tol
+        if fixed.rounding > budget.rounding:
+            raise AccuracyError.because(self._rounding_cause(fixed.rounding))
         if fixed.source > fixed.operator:
-            name, error, asked = self.field.name, source.error, self.request.tol
-            self.request = replace(self.request, tol=max(error * tol / fixed.source / 10, 1e-14))
+            name, error, asked = self.field.name, self.source.error, self.request.tol
+            self.request = Request.within(self.context, error * tol / fixed.source / 10)
             possible = error <= asked and self.request.tol < asked
         else:
-            traces = (*solver.form.values, *solver.form.fluxes)
-            name, asked = fixed.culprit, solver.data_tol
-            error = max([solver.form.worst[0], *(trace.function.error for trace in traces)])
+            traces = (*problem.form.values, *problem.form.fluxes)
+            name, asked = fixed.culprit, problem.data_tol
+            error = max([problem.form.worst[0], *(trace.function.error for trace in traces)])
             wanted = max(min(error, asked) * tol / fixed.operator / 10, 1e-14)
             if possible := error <= 10 * asked and wanted < asked:
-                solver.prepare(tol, wanted, self.deadline)
-                spaces = solver.spaces
+                problem.separate(tol, wanted, self.context)
+                self.spaces = problem.spaces
         if not possible:
-            raise too_rough(name, error, self.deadline)
-        return self._prepared(spaces)
+            raise too_rough(name, error, self.context)
+        self._see_source()
 
-    def _check_resonance(self, levels: Levels) -> bool:
-        """Whether the eigenvalue nearest zero has settled away from it. A source that does not
-        excite its mode would otherwise pass, with one solution of many."""
-        form, spectrum = self.solver.form, levels.fine.spectrum
-        if (
-            not (form.separable and form.symmetric and form.pde.steady)
-            or spectrum.lowest > spectrum.scale / 2
-        ):
-            return True
-        if spectrum.gap <= max(4e-16 / min(self.tol, 1e-3), 1e-14) * spectrum.scale:
-            raise Stopped(RESONANCE)
-        return abs(levels.coarse.spectrum.gap - spectrum.gap) < spectrum.gap / 2
-
-    def _check_progress(self, compared: Comparison, levels: Levels, estimates: list[float]) -> None:
-        spectrum = levels.fine.spectrum
-        indefinite = (
-            spectrum.lowest < 0
-            and self.solver.pde.steady
-            and not self.solver.form.constant_null_space
+    def _rounding_cause(self, rounding: float) -> str:
+        equation, spectrum = self.problem.equation, self.levels.fine.spectrum
+        if rounding > _ILL_CONDITIONED * 1e-16 and equation.stationary and spectrum.lowest < 0:
+            return singular(equation)
+        return (
+            f"float64 rounding alone makes an error of {rounding:.0e}, because the solution is far "
+            f"smaller than its data or the problem is ill-conditioned"
         )
-        hint = f"; or {RESONANCE}" if indefinite else ""
-        if self.deadline.passed:
-            raise Stopped(self.deadline.complaint + hint)
-        if compared.obstacle:
-            raise Stopped(compared.obstacle + hint)
-        if min(estimates[-6:]) > 0.7 * min(estimates[:-6]):
-            raise Stopped(STALLED + hint)

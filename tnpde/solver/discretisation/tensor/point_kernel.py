@@ -55,11 +55,11 @@ def kernel(hierarchy: Hierarchy, x: np.ndarray, y: np.ndarray, tol: float) -> Te
                 value.isfinite() & (value.abs() > 1e-300), 1.0
             )
             values[batch], errors[batch] = value.cpu().numpy(), error.nan_to_num(1.0).cpu().numpy()
-    result = torch.from_numpy(form.pde.sign * values).to(hierarchy.device)
+    result = torch.from_numpy(form.equation.sign * values).to(hierarchy.device)
     if len(x) and not errors.max() <= tol:
         cause = (
             f"at pair {int(errors.argmax())}, the points are too close together, or G is too small "
-            f"beside its values nearby. Loosen tol"
+            f"beside its values nearby"
         )
         raise AccuracyError.missed(errors.max(), tol, cause, result)
     return result
@@ -106,7 +106,9 @@ class _Pairs:
             )
             own = Partition.at(points, 11 + 2 * effort, gap=max(width, MIN_WIDTH))
         start = self.start[axis]
-        base = (start.fallback if isinstance(start, FourierSpace) else start).partition
+        start = start.fallback if isinstance(start, FourierSpace) else start
+        assert isinstance(start, HpSpace)
+        base = start.partition
         apart = [
             p
             for p in own.breaks

@@ -10,12 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tnpde.core.estimate import SAFETY
+from tnpde.core.limits import AccuracyError
 from tnpde.core.linalg.kronecker import Pencil
 from tnpde.core.tensors.plans import contract, shared
 from tnpde.core.tensors.rounding import rounded
 from tnpde.core.tensors.train import Train
 from tnpde.solver.discretisation.tensor.levels import Levels
-from tnpde.solver.discretisation.tensor.linear import SAFETY
 from tnpde.solver.discretisation.tensor.system import System
 from tnpde.solver.discretisation.tensor.wells import bumps, wells
 
@@ -26,7 +27,7 @@ class Pairs(NamedTuple):
     values: np.ndarray
     vectors: list[Train]
     error: float = 0.0
-    obstacle: str | None = None
+    failure: AccuracyError | None = None
 
 
 def _sorted(pencil: Pencil) -> tuple[np.ndarray, Tensor]:

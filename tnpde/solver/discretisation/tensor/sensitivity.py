@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from tnpde.core.estimate import EPSILON
 from tnpde.core.functions.separated import Separated
 from tnpde.solver.discretisation.tensor.system import System
 from tnpde.solver.problems.weak_form import WeakForm
@@ -17,8 +18,8 @@ class Sensitivity(NamedTuple):
     rounding: float
 
     @property
-    def total(self) -> float:
-        return self.source + self.operator + self.rounding
+    def data(self) -> float:
+        return self.source + self.operator
 
 
 def _ratio(log_a: float, log_b: float) -> float:
@@ -26,31 +27,38 @@ def _ratio(log_a: float, log_b: float) -> float:
 
 
 def sensitivity(
-    system: System, source: Separated, log_norm: float, duration: float = math.inf
+    system: System,
+    source: Separated,
+    log_norm: float,
+    duration: float = math.inf,
+    measured: float = 0.0,
 ) -> Sensitivity:
     """For the solution of that log norm in a system, after data have acted for a ``duration``.
 
     The norm of the inverse is exact for a symmetric separable operator. For another it is
-    estimated from the separable part and from how much the solution amplifies the source.
+    estimated from the separable part and from how much the solution amplifies the source, unless
+    it was ``measured`` to be larger.
     """
     form, spectrum = system.form, system.spectrum
     size = _ratio(source.log_norm, log_norm)  # ‖g‖ / ‖u‖
-    if form.separable and form.symmetric and (form.pde.steady or spectrum.lowest > 0):
+    if form.separable and form.symmetric and (form.equation.stationary or spectrum.lowest > 0):
         gain = 1 / max(spectrum.gap, 1e-300)
     else:
         seen = 1 / size if size and not form.boundary.has_data else 0.0
         contrast = 1.0 if form.separable else math.sqrt(form.contrast)
         gain = max(
-            seen, contrast / max(spectrum.lowest, min(spectrum.spacing, spectrum.highest) / 10)
+            measured,
+            seen,
+            contrast / max(spectrum.lowest, min(spectrum.spacing, spectrum.highest) / 10),
         )
-    gain = min(gain, duration) if form.pde.steady or spectrum.lowest > 0 else duration
+    gain = min(gain, duration) if form.equation.stationary or spectrum.lowest > 0 else duration
     condition = max(1.0, gain * spectrum.scale)
     errors = [(form.worst[0] * condition * math.sqrt(form.contrast), form.worst[1])]
     for traces, is_flux in ((form.values, False), (form.fluxes, True)):
         for function, faces, name in traces:
             effect = sum(gain / form.box.lengths[face.axis] for face in faces) if is_flux else 1.0
             errors.append((function.error * effect * _ratio(function.log_norm, log_norm), name))
-    rounding = 4e-16 * (condition + gain * size + math.sqrt(form.box.dim))
+    rounding = EPSILON * (condition + gain * size + math.sqrt(form.box.dim))
     return Sensitivity(
         source.error * size * gain, sum(e for e, _ in errors), max(errors)[1], rounding
     )

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from tnpde.core.limits import Deadline
+from tnpde.core.context import Context
 from tnpde.core.linalg import amen
 from tnpde.core.linalg.amen import LinearSystem, Outcome
 from tnpde.core.tensors.norms import log_norm
@@ -23,7 +23,7 @@ def equations(system: System, load: Load) -> LinearSystem:
     if (
         not exact
         and spectrum.lowest < spectrum.spacing / 10
-        and form.pde.steady
+        and form.equation.stationary
         and not form.constant_null_space
     ):
         contrast *= 100  # near a singular operator, a small difference is a large one
@@ -51,21 +51,22 @@ def solve_system(
     load: Load,
     guess: Train,
     tol: float,
-    max_rank: int,
-    deadline: Deadline,
+    context: Context,
     near: float = 1.0,
 ) -> Outcome:
     """The solution's coefficients in all the basis functions, boundary values included."""
-    max_ranks: Sequence[int] = [max_rank] * (len(system.bases) - 1)
+    max_ranks: Sequence[int] = [context.rank_limit] * (len(system.bases) - 1)
     for _ in range(2):
-        outcome = amen.solve(equations(system, load), guess, tol, max_ranks, deadline, near=near)
+        outcome = amen.solve(
+            equations(system, load), guess, tol, max_ranks, context.deadline, near=near
+        )
         whole = system.padded(outcome.train)
         if load.lift is None:
             return outcome._replace(train=whole)
         # The free part may be larger than the solution, and must then be the more accurate.
         whole, guess = rounded(Train.stack([whole, load.lift])), outcome.train
         growth = math.exp(min(50.0, log_norm(guess) - log_norm(whole)))
-        if growth < 3 or outcome.obstacle:
+        if growth < 3 or outcome.failure:
             break
         tol = max(tol / growth, 1e-15)
-    return Outcome(whole, outcome.error * growth, outcome.obstacle)
+    return Outcome(whole, outcome.error * growth, outcome.failure)

@@ -15,6 +15,7 @@ from tnpde.core.functions.grouping import Site, grouped
 from tnpde.core.functions.separated import Separated
 from tnpde.core.limits import MAX_OPERATOR_BYTES, AccuracyError
 from tnpde.core.linalg.kronecker import Pencil, ShiftedPencil
+from tnpde.core.spaces import legendre
 from tnpde.core.spaces.basis import Basis
 from tnpde.core.spaces.box import Face, Groups
 from tnpde.core.tensors.mpo import SparseCore
@@ -88,6 +89,13 @@ class System:
     @cached_property
     def spectrum(self) -> Spectrum:
         return Spectrum(self.form, self.layout.axes, self.pencils)
+
+    @cached_property
+    def means(self) -> list[Tensor]:
+        """For each site of one axis, the row ``(1, size)`` that takes the mean of a function."""
+        return shared(
+            lambda b: legendre.mean(b.partitions[0]).to(self.like) @ b.coefficients, self.bases
+        )
 
     def function(self, train: Train) -> Function:
         """The function with these coefficients, of the free functions or of all."""

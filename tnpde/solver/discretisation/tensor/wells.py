@@ -17,7 +17,7 @@ _WIDTHS = 0.2 * 0.4 ** np.arange(7)  # in the unit box
 def wells(form: WeakForm) -> tuple[np.ndarray, float]:
     """Some local minima ``(N, d)`` of the reaction, and its least value. A sum of one-axis
     reactions needs none."""
-    box, parts = form.box, [part for part in form.pde.parts if part.trial is None]
+    box, parts = form.box, [part for part in form.equation.terms if not part.trial]
     if not any(len(term.axes) > 1 and term.factors[0][1:] == (0, 0, None) for term in form.terms):
         return np.empty((0, box.dim)), 0.0
 

@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tnpde.core.context import Deadline
 from tnpde.core.functions.function import Function
 from tnpde.core.functions.on_mesh import indexed
 from tnpde.core.functions.separated import add
-from tnpde.core.limits import Deadline
 from tnpde.core.tensors.rounding import left_singular, rank_within
 from tnpde.core.tensors.trees import Tree
 from tnpde.solver.discretisation.fem.expansions import (
@@ -124,7 +124,7 @@ class EnergyFit(Growth):
         checks, model = self._checks, self.descent.model
         self._losses[id(model)] = self.loss
         columns = self.loss.columns @ self.loss.outputs(model, model.like.new_tensor(checks.y))
-        return self.floor + checks.error(checks.inside.jets[None] @ columns)
+        return self.floor + checks.error(checks.inside.jets[()] @ columns)
 
     def prepare(self, error: float, bold: bool) -> str | None:
         model, affine = self.descent.model, self.affine
@@ -156,7 +156,11 @@ class EnergyFit(Growth):
     def function(self, tol: float) -> Function:
         """The best model, as one train, with its error measured at fresh parameters."""
         assert isinstance(self.best, TensorNetwork)
-        affine, loss, box = self.affine, self._losses[id(self.best)], self.affine.discrete.pde.box
+        affine, loss, box = (
+            self.affine,
+            self._losses[id(self.best)],
+            self.affine.discrete.equation.box,
+        )
         own, eye = self.best.separated(tol / 30).to("cpu"), np.eye(loss.columns.shape[1])
         size = loss.basis.shape[1]
         first = torch.from_numpy(eye[:, :size])

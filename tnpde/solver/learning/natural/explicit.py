@@ -160,7 +160,7 @@ class _Pointwise(Explicit):
 
 
 def box_of(domain: Any) -> Box:
-    box = getattr(domain, "box", None) if hasattr(domain, "parts") else domain
+    box = getattr(domain, "box", None) if hasattr(domain, "equation") else domain
     if not isinstance(box, Box):
         raise TypeError(f"domain must be a Box, Parameters or a PDE on a box, not {domain!r:.60}.")
     return box

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tnpde.core.context import Deadline
 from tnpde.core.fields.field import Field
-from tnpde.core.limits import MAX_SAMPLES, AccuracyError, Deadline
+from tnpde.core.limits import MAX_SAMPLES, AccuracyError
 from tnpde.core.spaces.polynomials import polynomials
 from tnpde.core.tensors.trees import Tree
 from tnpde.solver.learning.natural import samples
@@ -210,7 +211,7 @@ class SampledFit(Fit):
         return None
 
     def _spent(self) -> str:
-        return f"it would take more than max_evaluations={self.budget:,}. Raise that or loosen tol"
+        return f"it would take more than max_evaluations={self.budget:,}. Raise that"
 
     def _stalled(self) -> str:
         return self._spent() if self.budget - self._count < 20 else super()._stalled()
@@ -265,5 +266,5 @@ class DataFit(Fit):
     def _stalled(self) -> str:
         return (
             f"on the held-out fifth of the {self._total:,} data the error stopped falling. They "
-            f"are noisy or too few. Add data, or loosen tol"
+            f"are noisy or too few. Add data,"
         )

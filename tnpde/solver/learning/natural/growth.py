@@ -6,9 +6,8 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
-from tnpde.core.limits import Deadline
+from tnpde.core.context import Deadline, Report
 from tnpde.core.tensors.rounding import left_singular
-from tnpde.solver.discretisation.tensor.linear import Report
 from tnpde.solver.learning.loop import History
 from tnpde.solver.learning.natural.descent import Descent
 from tnpde.solver.learning.natural.tensor_networks import TensorNetwork
@@ -75,9 +74,9 @@ class Growth(ABC):
                 and (times[-1] - times[-2]) * (dimension / notes["dimension"]) ** 2
                 > self.deadline.left
             ):
-                return self.deadline.complaint
+                return self.deadline.failure.cause
             if dimension > MAX_DIMENSION:
-                return f"the network passed {MAX_DIMENSION:,} parameters. Loosen tol"
+                return f"the network passed {MAX_DIMENSION:,} parameters"
         self.descent.model = model
         return None
 
@@ -97,7 +96,7 @@ class Growth(ABC):
             if error <= tol:
                 return None
             if self.deadline.passed:
-                return self.deadline.complaint
+                return self.deadline.failure.cause
             if not min(errors[-_PATIENCE:]) < 0.8 * min(errors[:-_PATIENCE]):
                 return self._stalled()
             # If the steps still gain, it is they that are slow, and not the model that is small.
@@ -120,8 +119,8 @@ class Growth(ABC):
             isinstance(model, TensorNetwork)
             and max(model.tree.ranks[:-1], default=0) >= self.max_rank
         ):
-            return f"the network reached max_rank={self.max_rank}. Raise it or loosen tol"
+            return f"the network reached max_rank={self.max_rank}. Raise it"
         return (
             "descent stopped reducing the error. The function is noisy, is not smooth, or is "
-            "beyond this model and step. Loosen tol"
+            "beyond this model and step"
         )

@@ -9,6 +9,7 @@ from torch import Tensor
 from tnpde.core.fields.field import Field, as_field
 from tnpde.core.spaces.box import Box
 from tnpde.solver.learning.natural.framework import Loss, Model, Quadratic
+from tnpde.solver.problems.equation import Equation
 from tnpde.solver.problems.pde import PDE
 
 
@@ -64,8 +65,8 @@ class Distance(Loss):
         return Misfit(self.field.at(unit)[:, None])
 
 
-def check_energy(pde: PDE) -> None:
-    if pde.nonlinearity or any(p.trial is not None and p.test is None for p in pde.parts):
+def check_energy(equation: Equation) -> None:
+    if equation.nonlinearity or equation.has_advection:
         raise ValueError(
             "The Dirichlet energy needs a symmetric linear operator, without advection."
         )
@@ -76,22 +77,22 @@ class DirichletEnergy(Loss):
     boundary. It takes a model with ``inner="h1"``."""
 
     def __init__(self, pde: PDE, source: Any) -> None:
-        self.pde = pde = pde.bound({})
-        check_energy(pde)
-        if not isinstance(pde.domain, Box) or len(pde.boundary.zero_faces) < 2 * pde.domain.dim:
+        self.equation = equation = pde.equation.bound({})
+        check_energy(equation)
+        if equation.mesh or len(equation.boundary.zero_faces) < 2 * pde.domain.dim:
             raise ValueError("DirichletEnergy needs a box with u = 0 on all of its faces.")
         self.source = as_field(source, pde.box, "The source")
         points = pde.box.to_unit(pde.box.sample(256), pde.box.sample(1))
         self.smoothness = max(
-            float((p.scale * p.field.at(points)).max()) for p in pde.parts if p.test is not None
+            float((p.scale * p.field.at(points)).max()) for p in equation.terms if p.test
         )
 
     def at(self, model: Model, unit: Tensor) -> Quadratic:
-        parts, size = self.pde.parts, 1 + len(self.pde.box.space)
+        parts, size = self.equation.terms, 1 + len(self.equation.box.space)
         if model.values(unit[:1]).shape[1] != size:
             raise ValueError("DirichletEnergy needs a model with inner='h1' on the PDE's box.")
         matrices, loads = unit.new_zeros(len(parts), size, size), unit.new_zeros(len(unit), size)
         for matrix, (_, scale, trial, test) in zip(matrices, parts, strict=True):
-            matrix[0 if test is None else 1 + test, 0 if trial is None else 1 + trial] = scale
-        loads[:, 0] = self.pde.sign * self.source.at(unit)
+            matrix[1 + test[0] if test else 0, 1 + trial[0] if trial else 0] = scale
+        loads[:, 0] = self.equation.sign * self.source.at(unit)
         return Form(torch.stack([part.field.at(unit) for part in parts], 1), matrices, loads)

@@ -1,4 +1,4 @@
-"""A semilinear PDE, linearised at a function."""
+"""The terms of a semilinear equation at an iterate, in separated form."""
 
 import math
 from dataclasses import replace
@@ -8,14 +8,11 @@ import sympy as sp
 import torch
 
 from tnpde.core.fields.cross import Request, cross
-from tnpde.core.fields.field import BlackBox, Expression, Field, Stored, separated_source
-from tnpde.core.functions.function import Function
+from tnpde.core.fields.field import Expression, Field, Stored, separated_source
 from tnpde.core.functions.separated import Separated, add, multiply
 from tnpde.core.spaces.box import Box
 from tnpde.core.spaces.partition import Partition
 from tnpde.solver.problems.nonlinearity import Nonlinearity, U
-from tnpde.solver.problems.pde import PDE
-from tnpde.solver.problems.terms import Part
 
 _PRODUCT_RANK = 300  # past this, cross approximation is the quicker
 
@@ -50,7 +47,7 @@ def composed(expr: sp.Expr, u: Separated, box: Box, request: Request) -> Separat
     return cross(sample, axes, starts, request, np.empty((0, len(axes))))
 
 
-class _Remainder(Stored):
+class Remainder(Stored):
     """``g - N(u) + J u``, in separated form as closely as it is asked for."""
 
     def __init__(self, source: Field, expr: sp.Expr, u: Separated, slope: Separated) -> None:
@@ -68,41 +65,3 @@ class _Remainder(Stored):
         return replace(
             total.rounded(request.tol).trimmed(request.tol), error=total.error + 2 * request.tol
         )
-
-
-def linearised(
-    pde: PDE,
-    source: Field,
-    expr: sp.Expr,
-    at: Function,
-    slack: float,
-    request: Request,
-    frozen: sp.Expr | None = None,
-) -> tuple[PDE, Field]:
-    """Newton's linear problem ``(L + J) v = g - N(u) + J u`` for the nonlinearity ``expr``.
-
-    Its fixed point solves the PDE whatever ``J`` is. So ``J`` is ``N'(u)`` only to the request,
-    and keeps a low rank. ``u`` is the function ``at``, rounded by ``slack``. With a
-    ``frozen`` nonlinearity, ``J`` is the derivative of that.
-    """
-    box, derivative = pde.box, Nonlinearity(expr if frozen is None else frozen).derivative.expr
-    slope: Field
-    right: Field
-    if at.on_mesh:
-
-        def of(own: sp.Expr, extra: Field | None = None) -> Field:
-            def values(points: torch.Tensor) -> np.ndarray:
-                given = 0.0 if extra is None else extra.at(box.to_unit(points, points)).numpy()
-                u, size = at(points).cpu().numpy(), math.exp(at.separated.log_norm)
-                return given + Nonlinearity(own).at(box, points.numpy().T, u, size)
-
-            return BlackBox(values, box, "nonlinearity")
-
-        slope, right = of(derivative), of(derivative * U - expr, source)
-    else:
-        u = replace(at.separated.to("cpu").rounded(slack).trimmed(slack), error=0.0)
-        rough = composed(derivative, u, box, request).rounded(request.tol).trimmed(request.tol)
-        slope = Stored(rough, box, "nonlinearity")
-        right = _Remainder(source, expr, u, replace(rough, error=0.0))
-    parts = (*pde.parts, Part(slope, pde.sign))
-    return pde.altered(parts=parts, nonlinearity=None), right

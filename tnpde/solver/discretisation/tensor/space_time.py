@@ -11,23 +11,23 @@ from functools import cached_property
 
 import numpy as np
 
+from tnpde.core.context import Context
+from tnpde.core.estimate import SAFETY
 from tnpde.core.fields.field import Field
 from tnpde.core.functions.function import Function
 from tnpde.core.functions.separated import Separated, add
-from tnpde.core.limits import Deadline
 from tnpde.core.spaces.box import Face
-from tnpde.core.spaces.hp import Space
+from tnpde.core.spaces.space import NestedSpace
 from tnpde.core.tensors.mpo import between
 from tnpde.core.tensors.train import Train
-from tnpde.solver.algorithms.newton import Newton
-from tnpde.solver.discretisation.tensor.levels import Comparison, Levels
-from tnpde.solver.discretisation.tensor.linear import SAFETY, Refinement, Solver
-from tnpde.solver.discretisation.tensor.sensitivity import Sensitivity, sensitivity
-from tnpde.solver.discretisation.tensor.settings import Settings
+from tnpde.solver.discretisation.tensor.levels import Comparison
+from tnpde.solver.discretisation.tensor.linear import LinearSolve
+from tnpde.solver.discretisation.tensor.problem import SeparatedEquation
 from tnpde.solver.discretisation.tensor.sweeps import first_guess, solve_system
 from tnpde.solver.discretisation.tensor.system import Load, System
+from tnpde.solver.discretisation.tensor.tensor_product import TensorProduct
 from tnpde.solver.discretisation.tensor.wells import bumps, wells
-from tnpde.solver.problems.pde import PDE
+from tnpde.solver.problems.equation import Equation
 from tnpde.solver.problems.traces import Trace
 
 
@@ -41,7 +41,7 @@ def sliced(function: Function, share: float) -> Separated:
     return replace(function.separated.fixed(function.box.dim - 1, share), error=0.0)
 
 
-def _log_gap(first: Function, second: Function, share: float) -> float:
+def _log_difference(first: Function, second: Function, share: float) -> float:
     return add([sliced(first, share), sliced(second, share).scaled(-1)]).log_norm
 
 
@@ -56,15 +56,15 @@ class Slab:
     fine: Function
     coarse: Function
     log_rest: float
-    spaces: Sequence[Space] = ()
+    spaces: Sequence[NestedSpace] = ()
 
     def at(self, share: float) -> tuple[Separated, float]:
         """The solution, and the log of its absolute error."""
-        gap = math.log(SAFETY) + _log_gap(self.fine, self.coarse, share)
-        return sliced(self.fine, share), float(np.logaddexp(gap, self.log_rest))
+        difference = math.log(SAFETY) + _log_difference(self.fine, self.coarse, share)
+        return sliced(self.fine, share), float(np.logaddexp(difference, self.log_rest))
 
 
-class Step(Refinement):
+class Step(LinearSolve):
     """Errors are relative to ``exp(log_scale)``: the norm at the end, unless the solution passes
     through zero there or lies below ``exp(log_floor)``."""
 
@@ -72,43 +72,38 @@ class Step(Refinement):
 
     def __init__(
         self,
-        solver: Solver,
+        problem: SeparatedEquation,
         source: Field,
         log_floor: float,
         tol: float,
-        deadline: Deadline,
+        context: Context,
         start: Function | None,
     ) -> None:
-        super().__init__(solver, source, tol, deadline, start=start)
+        super().__init__(problem, source, tol, context, start)
+        self.duration = float(problem.form.box.lengths[-1])
         self.log_floor = self.log_scale = log_floor
         self.fall = 1.0  # of the norm, from its mean over the step to the end
         self.limit = float(np.clip(tol * 1e11, 30, 1e3))
-        self._last: Comparison | None = None
 
-    def _compared(
-        self, levels: Levels, source: Separated, latest: Function | None, inner: float
-    ) -> Comparison:
-        inner, load = max(inner / self.fall, 1e-14), levels.fine.load(source)
-        drifts = any(p.trial is not None and p.test is None for p in levels.form.pde.parts)
+    def _compare(self, latest: Function | None, sweep_tol: float) -> Comparison:
+        levels, sweep_tol = self.levels, max(sweep_tol / self.fall, 1e-14)
         lowest = min(levels.fine.spectrum.lowest, self._in_wells(levels.fine)[0])
-        if not drifts and lowest * levels.form.box.lengths[-1] < -self.rise:
+        if not levels.form.equation.has_advection and lowest * self.duration < -self.rise:
             raise TooLong
-        own = levels.by_sweeps(source, load, latest, inner, self.solver.max_rank, self.deadline)
-        assert own.coarse is not None
-        near = sliced(own.function, 0.9).log_norm - math.log(10)
-        self.log_scale = max(sliced(own.function, 1.0).log_norm, near, self.log_floor)
-        self.fall = max(1.0, _exp(own.log_norm - self.log_scale))
+        load = levels.fine.load(self.source)
+        whole = levels.by_sweeps(self.source, load, latest, sweep_tol, self.context)
+        assert whole.coarse is not None
+        near = sliced(whole.function, 0.9).log_norm - math.log(10)
+        self.log_scale = max(sliced(whole.function, 1.0).log_norm, near, self.log_floor)
+        self.fall = max(1.0, _exp(whole.log_norm - self.log_scale))
         if self.fall > self.limit:
             raise TooLong
-        gap = (
-            own.gap
-            if own.obstacle
-            else _exp(_log_gap(own.function, own.coarse, 1.0) - self.log_scale)
+        at_end = _exp(_log_difference(whole.function, whole.coarse, 1.0) - self.log_scale)
+        return whole._replace(
+            log_norm=self.log_scale,
+            difference=whole.difference if whole.failure else at_end,
+            algebraic=2 * self.fall * whole.algebraic,
         )
-        self._last = own._replace(
-            log_norm=self.log_scale, gap=gap, algebraic=2 * self.fall * own.algebraic
-        )
-        return self._last
 
     def _in_wells(self, system: System) -> tuple[float, Train | None]:
         """The least Rayleigh quotient of a state in a well of the reaction, and that state."""
@@ -119,10 +114,7 @@ class Step(Refinement):
 
     @cached_property
     def _wells(self) -> tuple[np.ndarray, float]:
-        return wells(self.solver.form)
-
-    def _sensitivity(self, levels: Levels, source: Separated, log_norm: float) -> Sensitivity:
-        return sensitivity(levels.fine, source, log_norm, levels.form.box.lengths[-1])
+        return wells(self.problem.form)
 
     def _guide(self, latest: Function) -> Function:
         (part,), train = latest.features[-1].partitions, latest.train
@@ -133,10 +125,10 @@ class Step(Refinement):
         )
 
     def slab(self, result: Function) -> Slab:
-        if self._last is None or self._last.coarse is None:
-            return Slab(result, result, -math.inf)
-        rest = max(result.error_estimate - SAFETY * self._last.gap, 1e-15)
-        return Slab(result, self._last.coarse, math.log(rest) + self.log_scale, self.spaces)
+        if self.compared is None or self.compared.coarse is None:
+            return Slab(result, result, -math.inf, self.spaces)
+        rest = max(result.error_estimate - SAFETY * self.compared.difference, 1e-15)
+        return Slab(result, self.compared.coarse, math.log(rest) + self.log_scale, self.spaces)
 
     def growth(self, probe: Separated | None) -> tuple[float, Separated]:
         """The log of the factor by which the step may magnify an error at its start.
@@ -164,15 +156,14 @@ class Step(Refinement):
             load,
             first_guess(system, load),
             0.01 / self.fall,
-            self.solver.max_rank,
-            self.deadline,
+            self.context,
         )
         end = sliced(system.function(outcome.train), 1.0).rounded(0.01)
         growth = max(end.log_norm - probe.log_norm, -20.0)
         return growth, probe if end.is_zero else end.scaled(log=-end.log_norm)
 
 
-class _Cautious(Step):
+class NewtonStep(Step):
     """A step of Newton's method. One that is hard to resolve is better taken in two."""
 
     rise = 1.5
@@ -180,36 +171,37 @@ class _Cautious(Step):
     def _in_wells(self, system: System) -> tuple[float, Train | None]:
         return math.inf, None  # they are the iterate's own, and Newton's steps must contract
 
-    def _compared(
-        self, levels: Levels, source: Separated, latest: Function | None, inner: float
-    ) -> Comparison:
-        before, own = self._last, super()._compared(levels, source, latest, inner)
-        if (
-            before is not None
-            and own.gap > max(0.01, before.gap / 2)
-            and levels.fine.spectrum.lowest < 0
-        ):
+    def _compare(self, latest: Function | None, sweep_tol: float) -> Comparison:
+        before, compared = self.compared, super()._compare(latest, sweep_tol)
+        slow = before is not None and compared.difference > max(0.01, before.difference / 2)
+        if slow and self.levels.fine.spectrum.lowest < 0:
             raise TooLong
-        return own
+        return compared
 
 
-class NewtonStep(Newton):
-    """The same with a nonlinearity."""
+class SpaceTime(TensorProduct):
+    """The ``Discretisation`` of one time step. ``step`` is its last solve, and errors are relative
+    to no less than ``exp(log_floor)``."""
 
-    run: Step
+    step: Step
 
-    def __init__(self, pde: PDE, source: Field, settings: Settings, log_floor: float) -> None:
-        super().__init__(pde, source, settings)
+    def __init__(self, equation: Equation, tol: float, context: Context, log_floor: float) -> None:
+        super().__init__(equation, tol, context)
         self.log_floor = log_floor
 
-    def _refinement(
-        self, pde: PDE, source: Field, tol: float, start: Function | None
-    ) -> Refinement:
-        solver = self.settings.solver(pde, tol, self._spaces)
-        return _Cautious(solver, source, self.log_floor, tol, self.settings.deadline, start)
+    def solve(
+        self, source: Field, tol: float, context: Context, guess: Function | None = None
+    ) -> Function:
+        kind = NewtonStep if self.inherited else Step
+        self.step = kind(self, source, self.log_floor, tol, context, guess)
+        result, self.result_spaces = self.step.run(), self.step.spaces
+        return result
 
     def distance(self, new: Function, old: Function) -> float:
-        scales = {
-            share: max(sliced(new, share).log_norm, self.run.log_scale) for share in (0.3, 0.6, 1.0)
-        }
-        return max(_exp(_log_gap(new, old, share) - scale) for share, scale in scales.items())
+        return max(
+            _exp(
+                _log_difference(new, old, share)
+                - max(sliced(new, share).log_norm, self.step.log_scale)
+            )
+            for share in (0.3, 0.6, 1.0)
+        )

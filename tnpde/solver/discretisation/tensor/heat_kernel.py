@@ -5,23 +5,22 @@ initial value, and a sum of such applied to the load. There are no steps in time
 """
 
 import math
-from collections.abc import Sequence
 
 from torch import Tensor
 
+from tnpde.core.context import Context
 from tnpde.core.fields.field import Field
 from tnpde.core.functions.function import Function
 from tnpde.core.functions.separated import Separated
-from tnpde.core.limits import Deadline
 from tnpde.core.linalg.exponential_sums import TimeRule
 from tnpde.core.linalg.kronecker import Pencil
-from tnpde.core.spaces.hp import Space
 from tnpde.core.tensors.norms import log_norm
 from tnpde.core.tensors.plans import shared
 from tnpde.core.tensors.train import Train
 from tnpde.solver.discretisation.tensor.levels import Comparison, Levels
-from tnpde.solver.discretisation.tensor.linear import Refinement, Report, Solver
-from tnpde.solver.discretisation.tensor.sensitivity import Sensitivity, sensitivity
+from tnpde.solver.discretisation.tensor.linear import LinearSolve
+from tnpde.solver.discretisation.tensor.problem import SeparatedEquation
+from tnpde.solver.problems.weak_form import WeakForm
 
 _ROUNDING = 1e-14  # of one axis's factor, once it is resolved and projected
 
@@ -30,9 +29,8 @@ class TooLarge(Exception):
     """The sum would take more than the sweeps."""
 
 
-def flows(solver: Solver, source: Field) -> bool:
+def flows(form: WeakForm, source: Field) -> bool:
     """Whether the heat kernel serves a problem whose fields do not depend on time."""
-    form = solver.form
     return (
         form.separable
         and not form.values
@@ -40,32 +38,32 @@ def flows(solver: Solver, source: Field) -> bool:
     )
 
 
-class Flow(Refinement):
+class Flow(LinearSolve):
     """Errors are relative to the solution's norm, or to ``exp(log_floor)`` if that is larger.
     Afterwards ``log_scale`` is the one that was taken."""
 
     def __init__(
         self,
-        solver: Solver,
+        problem: SeparatedEquation,
         source: Field,
         initial: Separated,
         time: float,
         log_floor: float,
         tol: float,
-        deadline: Deadline,
-        report: Report,
+        context: Context,
     ) -> None:
-        super().__init__(solver, source, tol, deadline, report)
+        super().__init__(problem, source, tol, context)
         self.initial = initial
-        self.time = time
+        self.time = self.duration = time
         self.log_floor = log_floor
         self.log_scale = log_floor
 
-    def _is_zero(self, source: Separated) -> bool:
-        return self.initial.is_zero and super()._is_zero(source)
+    def _is_zero(self) -> bool:
+        return self.initial.is_zero and super()._is_zero()
 
-    def _prepared(self, spaces: Sequence[Space]) -> tuple[Separated, list[Space]]:
-        return super()._prepared(self.solver.seeing(spaces, self.initial, self.tol))
+    def _see_source(self) -> None:
+        self.spaces = self.problem.seeing(self.spaces, self.initial, self.tol)
+        super()._see_source()
 
     def _summed(self, levels: Levels, right: Train, times: TimeRule) -> Comparison:
         if (result := levels.summed(levels.rotated(right), times, self.tol)) is None:
@@ -86,7 +84,7 @@ class Flow(Refinement):
             first, count = first * max(self.tol / error / 30, 1e-12), count + 1
         return result._replace(algebraic=result.algebraic + error)
 
-    def _leak(self, levels: Levels, start: Train, flowed: Function) -> float:
+    def _rounding_growth(self, levels: Levels, start: Train, flowed: Function) -> float:
         """The log norm of what becomes of the start's rounding errors. They may lie in each axis's
         slowest mode, where the start itself has nothing."""
 
@@ -97,21 +95,19 @@ class Flow(Refinement):
         other = self._summed(levels, Train(tuple(cores), start.log_weights), TimeRule.at(self.time))
         return log_norm(Train.stack([other.function.train, flowed.train.scaled(-1)]))
 
-    def _compared(
-        self, levels: Levels, source: Separated, latest: Function | None, inner: float
-    ) -> Comparison:
-        fine, parts = levels.fine, []
+    def _compare(self, latest: Function | None, sweep_tol: float) -> Comparison:
+        levels, fine, parts = self.levels, self.levels.fine, []
         if not self.initial.is_zero:
             start = fine.free_part(fine.projected(self.initial))
             parts.append(self._summed(levels, start, TimeRule.at(self.time)))
-        if volume := fine.load(source).volume:
+        if volume := fine.load(self.source).volume:
             parts.append(self._duhamel(levels, Train.stack(volume)))
         train = Train.stack([part.function.train for part in parts])
         self.log_scale = max(
             parts[0].log_norm if len(parts) == 1 else log_norm(train), self.log_floor
         )
         shares = [math.exp(min(part.log_norm - self.log_scale, 300)) for part in parts]
-        gap = sum(share * part.gap for share, part in zip(shares, parts, strict=True))
+        difference = sum(share * part.difference for share, part in zip(shares, parts, strict=True))
         algebraic = sum(
             share * (part.algebraic + 1e-15) for share, part in zip(shares, parts, strict=True)
         )
@@ -119,14 +115,11 @@ class Flow(Refinement):
         if self.initial.error > 1e-12:
             algebraic += self.initial.error * math.exp(min(growth, 300))
         elif growth > max(math.log(self.tol / 100 / _ROUNDING), 3):
-            leak = self._leak(levels, start, parts[0].function)
-            algebraic += math.exp(min(leak - self.log_scale, 300))
+            grown = self._rounding_growth(levels, start, parts[0].function)
+            algebraic += math.exp(min(grown - self.log_scale, 300))
         return Comparison(
             Function(fine.form.box, parts[0].function.features, train),
             self.log_scale,
-            gap,
+            difference,
             algebraic,
         )
-
-    def _sensitivity(self, levels: Levels, source: Separated, log_norm: float) -> Sensitivity:
-        return sensitivity(levels.fine, source, log_norm, self.time)

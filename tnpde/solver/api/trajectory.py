@@ -1,0 +1,120 @@
+"""``Trajectory``: a solution in time, which refines itself for the times that it is asked at."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from tnpde.core.context import Context, isolated
+from tnpde.core.functions.autograd import Link
+from tnpde.core.functions.function import Function
+from tnpde.core.limits import AccuracyError, RoughData
+from tnpde.solver.algorithms.time.on_box import BlurredEvolution, BoxEvolution
+from tnpde.solver.api.bindings import Bindings
+from tnpde.solver.discretisation.fem.finite_elements import MeshEvolution
+from tnpde.solver.discretisation.protocol import Propagator
+from tnpde.solver.problems.equation import Problem
+from tnpde.solver.problems.pde import PDE, as_pde
+
+
+def propagated(problem: Problem, t_end: float, tol: float, context: Context) -> Propagator:
+    """The propagator that suits a problem, run to the end. A failure's ``best`` is that."""
+    propagator: Propagator = (MeshEvolution if problem.equation.mesh else BoxEvolution)(
+        problem, t_end, tol
+    )
+    try:
+        try:
+            propagator.run(context)
+        except RoughData:
+            if context.deadline.passed:
+                raise
+            propagator = BlurredEvolution(problem, t_end, tol)
+            propagator.run(context)
+    except AccuracyError as error:
+        error.best = propagator
+        raise
+    return propagator
+
+
+class Trajectory:
+    """The solution of ``u_t + (the PDE's left side) = g`` in time, as ``evolve`` returns it.
+
+    Attributes
+    ----------
+    pde : PDE
+        The equation, with numbers for the symbols that ``values`` bound.
+    t_end : float
+        The last time. The first is zero.
+    tol : float
+
+    Examples
+    --------
+    >>> insulated = tn.PDE(tn.Box([(0, 1)]), bc=tn.Neumann())
+    >>> trajectory = tn.evolve(insulated, initial=0, t_end=2, source=1)
+    >>> round(trajectory.at(1.5).integral().item(), 6)
+    1.5
+    """
+
+    def __init__(
+        self,
+        propagator: Propagator,
+        context: Context,
+        unbound: tuple[Problem, Bindings] | None = None,
+    ) -> None:
+        self._propagator, self._context, self._unbound = propagator, context, unbound
+        self._last: tuple[float, Function] | None = None
+
+    @property
+    def pde(self) -> PDE:
+        return as_pde(self._propagator.problem.equation)
+
+    @property
+    def t_end(self) -> float:
+        return self._propagator.t_end
+
+    @property
+    def tol(self) -> float:
+        return self._propagator.tol
+
+    @isolated()
+    def at(self, time: Any) -> Function:
+        """The solution at one time, to relative L2 error ``tol``.
+
+        Parameters
+        ----------
+        time : float
+            From 0 to ``t_end``.
+
+        Returns
+        -------
+        Function
+
+        Raises
+        ------
+        AccuracyError
+            If more steps cannot reach ``tol`` there, as where the solution passes through zero.
+        """
+        if isinstance(time, str) or not hasattr(time, "__float__") or np.ndim(time):
+            raise TypeError(f"A time is one number, not {time!r:.60}.")
+        if not 0 <= float(time) <= self.t_end * (1 + 1e-7):
+            raise ValueError(
+                f"t={float(time)} lies outside the trajectory's span (0, {self.t_end})."
+            )
+        time, propagator = min(float(time), self.t_end), self._propagator
+        if self._last is None or self._last[0] != time:
+            context = self._context.restarted()
+            with context.deadline.enforced():
+                self._last = time, propagator.at(time, context)
+        if self._unbound is None or not self._unbound[1].tensors:
+            return self._last[1]
+        problem, bindings = self._unbound
+
+        @cache
+        def derivatives() -> Any:
+            rates = bindings.rates(problem, sign=1.0)
+            return propagator.derivatives(time, rates, self._context.restarted())
+
+        return self._last[1].linked([Link(bindings.tensors, derivatives)])
+
+    def __repr__(self) -> str:
+        return f"Trajectory({self.pde}, t up to {self.t_end:g}, tol={self.tol:g})"

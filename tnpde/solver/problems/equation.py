@@ -1,0 +1,160 @@
+"""``Equation``: what every way of writing a problem compiles to, and every solver reads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import sympy as sp
+
+from tnpde.core.fields.field import Field, Values, as_field
+from tnpde.core.functions.separated import Separated
+from tnpde.core.spaces.box import TIME, Box
+from tnpde.core.spaces.fem.mesh import Mesh
+from tnpde.solver.problems.conditions import Boundary
+from tnpde.solver.problems.ellipticity import check_diffusion
+from tnpde.solver.problems.nonlinearity import Nonlinearity
+from tnpde.solver.problems.terms import FormTerm
+
+
+@dataclass(frozen=True, eq=False)
+class Equation:
+    """``Σ terms + sign · N(u) = sign · g`` in weak form, with its boundary conditions.
+
+    Attributes
+    ----------
+    box : Box
+        All the axes: those of the domain, the parameters, and in a step of time that too.
+    sign : float
+        The factor on the user's equation that makes its diffusion positive.
+    oriented, checked : bool
+        Whether that sign is found, and the diffusion seen to be positive. Both wait for the
+        values of any free symbols.
+    stationary : bool
+        Whether the operator is to be inverted, as opposed to followed in time or diagonalised.
+    initial : Separated, optional
+        In a step of time, the solution at its start.
+    """
+
+    domain: Box | Mesh
+    box: Box
+    terms: tuple[FormTerm, ...]
+    boundary: Boundary
+    nonlinearity: Nonlinearity | None = None
+    sign: float = 1.0
+    oriented: bool = True
+    checked: bool = False
+    stationary: bool = True
+    initial: Separated | None = None
+
+    @property
+    def mesh(self) -> Mesh | None:
+        return self.domain if isinstance(self.domain, Mesh) else None
+
+    @property
+    def fields(self) -> list[Field]:
+        return [*(term.field for term in self.terms), *self.boundary.fields]
+
+    @property
+    def has_advection(self) -> bool:
+        return any(term.trial and not term.test for term in self.terms)
+
+    @property
+    def annihilates_constants(self) -> bool:
+        """Whether constants solve the linear part with zero data."""
+        anchored = self.boundary.fixed or self.boundary.transfers
+        return not anchored and all(term.trial for term in self.terms)
+
+    def with_reaction(self, reaction: Field, scale: float = 1.0) -> Equation:
+        """The linear part, with ``scale · reaction · u`` added to its terms."""
+        return replace(self, terms=(*self.terms, FormTerm(reaction, scale)), nonlinearity=None)
+
+    def mapped(self, change: Callable[[Field], Field]) -> Equation:
+        """The same form with other fields, which are not checked."""
+        changed = {key: change(field) for key, field in {id(f): f for f in self.fields}.items()}
+        terms = (term._replace(field=changed[id(term.field)]) for term in self.terms)
+        return replace(
+            self,
+            terms=tuple(term for term in terms if not term.field.is_zero),
+            boundary=self.boundary.mapped(lambda field: changed[id(field)]),
+        )
+
+    def substituted(self, values: Values) -> Equation:
+        """The equation with numbers for some of its free symbols."""
+        nonlinearity = self.nonlinearity and self.nonlinearity.substituted(values)
+        return replace(self.mapped(lambda f: f.bound(self.box, values)), nonlinearity=nonlinearity)
+
+    def bound(self, values: Values, box: Box | None = None) -> Equation:
+        """The equation with numbers for all its free symbols, perhaps on a box with an axis of
+        time. It is checked, and ready to solve."""
+        box = box or self.box
+        equation = replace(
+            self.mapped(lambda field: field.bound(box, values)),
+            box=box,
+            nonlinearity=self.nonlinearity and self.nonlinearity.bound(box, values),
+        )
+        for field in equation.fields:
+            field.check_symbols()
+        return equation if self.checked else equation.elliptic()
+
+    def elliptic(self) -> Equation:
+        """The equation with the sign that makes its diffusion positive, or ``ValueError``."""
+        sign, terms = self.sign, self.terms
+        if not self.oriented:
+            first = (term for term in terms if term.trial == term.test == (0,))
+            centre = (t.scale * t.field.sample(np.full((1, len(t.field.axes)), 0.5)) for t in first)
+            sign = -1.0 if sum(centre) < 0 else 1.0
+            terms = tuple(term._replace(scale=sign * term.scale) for term in terms)
+        check_diffusion(terms, self.box, self.mesh)
+        return replace(self, terms=terms, sign=sign, oriented=True, checked=True)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """An equation with its source and, for one in time, its initial value."""
+
+    equation: Equation
+    source: Field
+    initial: Field
+
+    @classmethod
+    def stationary(cls, equation: Equation, source: Any = 0) -> Problem:
+        zero = as_field(0, equation.box, "The initial value")
+        return cls(equation, as_field(source, equation.box, "The source"), zero)
+
+    @property
+    def fields(self) -> list[Field]:
+        return [self.source, self.initial, *self.equation.fields]
+
+    def substituted(self, values: Values) -> Problem:
+        """The problem with numbers for its free symbols, except that time stays one."""
+        box = self.equation.box
+        initial = self.initial.bound(box, {**values, TIME: 0.0})
+        return Problem(self.equation.substituted(values), self.source.bound(box, values), initial)
+
+    def bound(self, values: Values, box: Box | None = None) -> Problem:
+        """The problem with numbers for all its free symbols, perhaps on a box with time: checked,
+        and ready to solve."""
+        problem = self.substituted(values)
+        source = problem.source.bound(box or self.equation.box, {})
+        source.check_symbols()
+        problem.initial.check_symbols()
+        return Problem(problem.equation.bound({}, box), source, problem.initial)
+
+    def rate(self, symbol: sp.Symbol, sign: float) -> Problem:
+        """The derivative of every field, and of the nonlinearity, with respect to a free symbol.
+        ``sign`` is that of the equation that was solved, which binding may have turned round."""
+        equation = self.equation
+        rates = equation.mapped(lambda field: field.rate(symbol))
+        rates = replace(
+            rates,
+            terms=tuple(t._replace(scale=t.scale * sign / equation.sign) for t in rates.terms),
+            nonlinearity=equation.nonlinearity and equation.nonlinearity.rate(symbol),
+            sign=sign,
+            oriented=True,
+            checked=True,
+            stationary=False,
+        )
+        return Problem(rates, self.source.rate(symbol), self.initial.rate(symbol))
