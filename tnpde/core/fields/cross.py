@@ -17,6 +17,7 @@ from tnpde.core.context import Context, Deadline
 from tnpde.core.fields.validation import validate
 from tnpde.core.functions.separated import Separated
 from tnpde.core.limits import AccuracyError
+from tnpde.core.linalg.maxvol import maxvol
 from tnpde.core.spaces import legendre
 from tnpde.core.spaces.laws import quantiles, shares
 from tnpde.core.spaces.partition import Partition
@@ -184,21 +185,3 @@ def _fibres(function: Objective, left: np.ndarray, t: np.ndarray, right: np.ndar
         points[site + 1 :] = right.T[:, None, None, :]
         parts.append(function(points.reshape(dim, -1).T).reshape(len(some), -1))
     return np.concatenate(parts)
-
-
-def maxvol(matrix: Tensor) -> np.ndarray:
-    """Rows of nearly the largest volume: the pivots of an LU factorisation, improved by swaps."""
-    rows = np.arange(len(matrix))
-    for k, swap in enumerate(torch.linalg.lu_factor(matrix)[1].tolist()):
-        rows[[k, swap - 1]] = rows[[swap - 1, k]]
-    rows = rows[: matrix.shape[1]]
-    weights = torch.linalg.solve(matrix[rows], matrix, left=False).contiguous()
-    for _ in range(len(rows)):
-        row, column = divmod(int(weights.abs().argmax()), len(rows))
-        if abs(weights[row, column]) < 1.2:
-            break
-        change = weights[row].clone()
-        change[column] -= 1
-        weights -= torch.outer(weights[:, column] / weights[row, column], change)
-        rows[column] = row
-    return rows

@@ -1,26 +1,25 @@
 """``fit``: approximating a field, or data, to a tolerance."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from tnpde.core.context import isolated
 from tnpde.core.fields.cross import Request
 from tnpde.core.fields.field import as_field
 from tnpde.core.functions.function import Function
 from tnpde.core.functions.separated import ZERO
-from tnpde.core.limits import MAX_SAMPLES, AccuracyError, check_tol
+from tnpde.core.limits import MAX_SAMPLES, check_tol
 from tnpde.core.spaces.box import Box
-from tnpde.solver.api.arguments import check_device
+from tnpde.solver.api.arguments import check_device, running
 from tnpde.solver.api.bindings import Bindings
 from tnpde.solver.api.natural_gradient import NaturalGradient
-from tnpde.solver.learning.loop import reporting
-from tnpde.solver.learning.natural.fitting import DataFit, Fit, SampledFit
-from tnpde.solver.learning.natural.tensor_networks import TensorNetwork
+from tnpde.solver.learning.natural.fitting import DataFit, SampledFit
 
 
+@isolated()
 def fit(
     target: Any,
     domain: Box,
@@ -44,37 +43,21 @@ def fit(
         raise TypeError(f"domain must be a Box or Parameters, not {domain!r:.60}.")
     if not isinstance(method, NaturalGradient | None):
         raise TypeError(f"fit takes method=NaturalGradient(...), not {method!r:.60}.")
-    own = method or NaturalGradient()
-    model, deadline = own.start(domain, where), own.deadline()
-    run: Fit
-    if isinstance(target, tuple | list):
-        points, data = _data(target, domain, model.like)
-        if not data.any():
-            return Function.of(domain, ZERO).to(where)
-        run = DataFit(points, data, model, own, own.max_rank, seed, deadline)
-    else:
+    scheme = method or NaturalGradient()
+    model = scheme.start(domain, where)
+    with running(scheme.context(where, seed), progress, "fit") as context:
+        if isinstance(target, tuple | list):
+            points, data = _data(target, domain, model.like)
+            if not data.any():
+                return Function.of(domain, ZERO).to(where)
+            return DataFit(points, data, model, scheme, context).run(tol)
         numbers = Bindings(values, domain.x).constant("fit").numbers
         field = as_field(target, domain, "The target").bound(domain, numbers)
         if field.is_zero or (method is None and field.is_separable):
-            exact = field.separated(Request(tol / 10, deadline=deadline, seed=seed))
+            exact = field.separated(Request.within(context, tol / 10))
             if exact.error <= tol:
                 return Function.of(domain, exact).to(where)
-        run = SampledFit(field, model, own, own.max_rank, own.max_evaluations, seed, deadline)
-    with reporting(progress, "fit") as report:
-        obstacle = run.run(0.9 * tol, report)
-    slack = min(max(tol, run.error), 1.0) / 20
-    if isinstance(best := run.best, TensorNetwork):
-        separated = best.separated(slack).integrated([0])
-        separated = replace(separated, axes=tuple(axis - 1 for axis in separated.axes), error=slack)
-    else:
-        separated = as_field(best, domain, "The model").separated(Request(slack, seed=seed))
-    result = Function.of(domain, separated.scaled(run.store.scale)).to(where)
-    result = result.with_estimate(run.error + separated.error)
-    result.evaluations, result.history = run.evaluations, run.history
-    if not result.error_estimate <= tol:
-        cause = obstacle or "the model has no train of low rank"
-        raise AccuracyError.missed(result.error_estimate, tol, cause, result)
-    return result
+        return SampledFit(field, model, scheme, scheme.max_evaluations, context).run(tol)
 
 
 def _data(pair: Any, box: Box, like: Tensor) -> tuple[Tensor, Tensor]:

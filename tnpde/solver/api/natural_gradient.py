@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tnpde.core.context import Deadline, Report
+from tnpde.core.context import Context, Deadline, Report
 from tnpde.core.fields.cross import Request
 from tnpde.core.fields.field import Field
 from tnpde.core.functions.function import Function
@@ -67,6 +67,10 @@ class NaturalGradient(Scheme):
     def deadline(self) -> Deadline:
         return Deadline(self.time_limit or LONG_LIMIT)
 
+    def context(self, device: torch.device, seed: int) -> Context:
+        """The context of a call that starts now."""
+        return Context(device, seed, self.max_rank, self.deadline())
+
     def start(self, box: Box, device: torch.device) -> Model:
         model = self.model if isinstance(self.model, Model) else TensorNetwork(box, self.model)
         if model.box != box:
@@ -118,13 +122,8 @@ class NaturalGradient(Scheme):
             )
         else:
             affine = AffineProblem(discrete, Request(tol / 30, deadline=deadline, seed=seed))
-            fit, aim = EnergyFit(affine, start, self, floor, self.max_rank, seed, deadline), tol
-            while True:
-                obstacle = fit.run(aim := 0.85 * aim, report) or obstacle
-                result = fit.function(tol)
-                if obstacle or result.error_estimate <= tol:
-                    break
-            result.history = fit.history
+            context = Context(device, seed, self.max_rank, deadline, report)
+            result = EnergyFit(affine, start, self, floor, context).run(tol)
         if result.error_estimate > tol:
             cause = obstacle or "space is not resolved"
             raise AccuracyError.missed(result.error_estimate, tol, cause, result.to(device))

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tnpde.core.context import Deadline
+from tnpde.core.context import Context
 from tnpde.core.functions.function import Function
 from tnpde.core.functions.on_mesh import indexed
 from tnpde.core.functions.separated import add
@@ -95,10 +95,9 @@ class EnergyFit(Growth):
         model: TensorNetwork,
         scheme: Scheme,
         floor: float,
-        max_rank: int,
-        seed: int,
-        deadline: Deadline,
+        context: Context,
     ) -> None:
+        seed = context.seed
         self.affine, self.floor, self._rng = affine, floor, np.random.default_rng([seed, 1])
         y = draw(affine.discrete, 8, self._rng)
         start = SampledEnergy(affine, affine.loads[:, :0])
@@ -112,9 +111,7 @@ class EnergyFit(Growth):
             affine.discrete, *validation_points(affine.discrete, 24, self._rng)
         )
         root = 1e-9 * model.tree.cores[-1][..., : self.loss.basis.shape[1]]
-        super().__init__(
-            Descent(self._with_root(model, root), self.loss, scheme, seed), max_rank, deadline
-        )
+        super().__init__(Descent(self._with_root(model, root), self.loss, scheme, seed), context)
 
     @staticmethod
     def _with_root(model: TensorNetwork, root: Tensor) -> TensorNetwork:
@@ -126,7 +123,7 @@ class EnergyFit(Growth):
         columns = self.loss.columns @ self.loss.outputs(model, model.like.new_tensor(checks.y))
         return self.floor + checks.error(checks.inside.jets[()] @ columns)
 
-    def prepare(self, error: float, bold: bool) -> str | None:
+    def prepare(self, error: float, bold: bool) -> None:
         model, affine = self.descent.model, self.affine
         assert isinstance(model, TensorNetwork)
         root, size = model.tree.cores[-1], float(model.tree.cores[-1].norm())
@@ -143,7 +140,7 @@ class EnergyFit(Growth):
         self.descent.model = self._with_root(
             model, torch.nn.functional.pad(root @ used, (0, extra.shape[1]))
         )
-        return super().prepare(misfit / size, bold)
+        super().prepare(misfit / size, bold)
 
     def settled(self, descents: list[float], loss: float) -> bool:
         return len(descents) >= 8 or descents[-1] < descents[0] / 10

@@ -2,13 +2,16 @@
 
 import math
 from abc import abstractmethod
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tnpde.core.context import Deadline
-from tnpde.core.fields.field import Field
+from tnpde.core.context import Context
+from tnpde.core.fields.cross import Request
+from tnpde.core.fields.field import Field, as_field
+from tnpde.core.functions.function import Function
 from tnpde.core.limits import MAX_SAMPLES, AccuracyError
 from tnpde.core.spaces.polynomials import polynomials
 from tnpde.core.tensors.trees import Tree
@@ -73,16 +76,28 @@ class Fit(Growth):
         model: Model,
         store: Store,
         scheme: Scheme,
-        max_rank: int,
-        seed: int,
-        deadline: Deadline,
+        context: Context,
     ):
         self.store = store
-        super().__init__(_OnStore(model, store, scheme, seed), max_rank, deadline)
+        super().__init__(_OnStore(model, store, scheme, context.seed), context)
 
     @property
     @abstractmethod
     def evaluations(self) -> int: ...
+
+    def function(self, tol: float) -> Function:
+        best, slack = self.best, min(max(tol, self.error), 1.0) / 20
+        if isinstance(best, TensorNetwork):
+            separated = best.separated(slack).integrated([0])
+            axes = tuple(axis - 1 for axis in separated.axes)
+            separated = replace(separated, axes=axes, error=slack)
+        else:
+            request = Request(slack, seed=self.context.seed)
+            separated = as_field(best, best.box, "The model").separated(request)
+        result = Function.of(best.box, separated.scaled(self.store.scale)).to(self.context.device)
+        result = result.with_estimate(self.error + separated.error)
+        result.evaluations = self.evaluations
+        return result
 
     def settled(self, descents: list[float], loss: float) -> bool:
         most = 6 if isinstance(self.best, TensorNetwork) else 50
@@ -108,13 +123,11 @@ class SampledFit(Fit):
         field: Field,
         model: Model,
         scheme: Scheme,
-        max_rank: int,
         budget: int,
-        seed: int,
-        deadline: Deadline,
+        context: Context,
     ) -> None:
         self.field, self.budget, self._count = field, min(budget, MAX_SAMPLES), 0
-        rng = np.random.default_rng([seed, 1])
+        rng = np.random.default_rng([context.seed, 1])
         points = model.draw(min(200, max(budget // 4, 1)), rng)
         values = self._evaluated(points)
         while not values.any() and self._count < min(30_000, budget / 2):
@@ -126,7 +139,7 @@ class SampledFit(Fit):
                 f"peak. Fit it on a smaller domain, or pass the number 0 if it is zero."
             )
         scale = float(values.abs().max()) if isinstance(model, TensorNetwork) else 1.0
-        super().__init__(model, Store(points, values, scale), scheme, max_rank, seed, deadline)
+        super().__init__(model, Store(points, values, scale), scheme, context)
         if isinstance(model, TensorNetwork) and self._count + 40 * model.box.dim < budget / 2:
             self.descent.model = self._start_of(model)
 
@@ -194,9 +207,8 @@ class SampledFit(Fit):
             sample.weights, self.descent.model.values(sample.points)[:, 0] - values, values
         )
 
-    def prepare(self, error: float, bold: bool) -> str | None:
-        if obstacle := super().prepare(error, bold):
-            return obstacle
+    def prepare(self, error: float, bold: bool) -> None:
+        super().prepare(error, bold)
         dimension = self.descent.model.tangent().dimension
         wanted = max(
             self.descent.scheme.samples or 0,
@@ -205,16 +217,15 @@ class SampledFit(Fit):
         )
         left = self.budget - self._count - 300
         if left < 0 or len(self.store) + left < 2 * dimension:
-            return self._spent()
+            raise AccuracyError.because(self._spent())
         if (count := min(wanted - len(self.store), left)) > 10:
             self._drawn(count)
-        return None
 
     def _spent(self) -> str:
-        return f"it would take more than max_evaluations={self.budget:,}. Raise that"
+        return f"it would take more than max_evaluations={self.budget:,}. Raise max_evaluations"
 
-    def _stalled(self) -> str:
-        return self._spent() if self.budget - self._count < 20 else super()._stalled()
+    def diagnosis(self) -> str:
+        return self._spent() if self.budget - self._count < 20 else super().diagnosis()
 
 
 class DataFit(Fit):
@@ -226,20 +237,16 @@ class DataFit(Fit):
         values: Tensor,
         model: Model,
         scheme: Scheme,
-        max_rank: int,
-        seed: int,
-        deadline: Deadline,
+        context: Context,
     ) -> None:
         # Copies of a point stay together: one in the fit would vouch for one that is held out.
         distinct, index = points.unique(dim=0, return_inverse=True)
-        order = np.random.default_rng([seed, 1]).permutation(len(distinct))
+        order = np.random.default_rng([context.seed, 1]).permutation(len(distinct))
         held = torch.from_numpy(order < max(len(order) // 5, 2)).to(points.device)[index]
         kept = ~held
         scale = (float(values.abs().max()) if isinstance(model, TensorNetwork) else 0.0) or 1.0
         self._held, self._total = (points[held], values[held] / scale), len(points)
-        super().__init__(
-            model, Store(points[kept], values[kept], scale), scheme, max_rank, seed, deadline
-        )
+        super().__init__(model, Store(points[kept], values[kept], scale), scheme, context)
 
     @property
     def evaluations(self) -> int:
@@ -251,20 +258,18 @@ class DataFit(Fit):
             torch.ones_like(values), self.descent.model.values(points)[:, 0] - values, values
         )
 
-    def prepare(self, error: float, bold: bool) -> str | None:
+    def prepare(self, error: float, bold: bool) -> None:
         before = self.descent.model
-        if obstacle := super().prepare(error, bold):
-            return obstacle
+        super().prepare(error, bold)
         for _ in range(4):  # too many unknowns would fit the sample and not the function
             if 2 * self.descent.model.tangent().dimension <= len(self.store):
-                return None
+                return
             self.descent.model, error = before, 3 * error
             super().prepare(error, False)
         self.descent.model = before
-        return None
 
-    def _stalled(self) -> str:
+    def diagnosis(self) -> str:
         return (
             f"on the held-out fifth of the {self._total:,} data the error stopped falling. They "
-            f"are noisy or too few. Add data,"
+            f"are noisy or too few. Add data"
         )

@@ -3,17 +3,23 @@
 import math
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 
 import numpy as np
 
-from tnpde.core.context import Deadline, Report
+from tnpde.core.adapt import Attempt, Convergence, adapt
+from tnpde.core.context import Context, Deadline
+from tnpde.core.estimate import Estimate
+from tnpde.core.functions.function import Function
+from tnpde.core.limits import AccuracyError
 from tnpde.core.tensors.rounding import left_singular
 from tnpde.solver.learning.loop import History
 from tnpde.solver.learning.natural.descent import Descent
 from tnpde.solver.learning.natural.tensor_networks import TensorNetwork
 
 MAX_DIMENSION = 50_000  # of a tangent space
-_PATIENCE = 7  # rounds without progress
+_PATIENCE = 8  # rounds without progress
+_MARGIN = 0.85  # the share of the tolerance for descent; the rest is for converting the model
 
 
 def grown(
@@ -51,8 +57,8 @@ class Growth(ABC):
         Its ``validation`` holds the measurements.
     """
 
-    def __init__(self, descent: Descent, max_rank: int, deadline: Deadline) -> None:
-        self.descent, self.max_rank, self.deadline = descent, max_rank, deadline
+    def __init__(self, descent: Descent, context: Context) -> None:
+        self.descent, self.context = descent, context
         self.history, self._start = History(stopped="converged"), time.perf_counter()
         self.best, self.error = descent.model, math.inf
 
@@ -60,66 +66,76 @@ class Growth(ABC):
     def measure(self) -> float:
         """The model's relative L2 error, on what training has not seen."""
 
-    def prepare(self, error: float, bold: bool) -> str | None:
-        """Make the model and the data ready for a round, or say why they cannot be."""
-        model = self.descent.model
+    @abstractmethod
+    def function(self, tol: float) -> Function:
+        """The best model as a ``Function``, with its final error estimate."""
+
+    def prepare(self, error: float, bold: bool) -> None:
+        """Make the model and the data ready for a round, or raise ``AccuracyError``."""
+        model, deadline = self.descent.model, self.context.deadline
         if isinstance(model, TensorNetwork):
-            model = grown(model, min(error, 1.0), bold, self.max_rank, self.descent.rng)
-            dimension = model.tangent().dimension
-            notes = self.descent.notes
-            times = self.history.seconds
-            # A step's samples and its cost for each both grow with the dimension.
-            if (
-                len(times) > 1
-                and (times[-1] - times[-2]) * (dimension / notes["dimension"]) ** 2
-                > self.deadline.left
-            ):
-                return self.deadline.failure.cause
+            model = grown(model, min(error, 1.0), bold, self.context.rank_limit, self.descent.rng)
+            dimension, times = model.tangent().dimension, self.history.seconds
             if dimension > MAX_DIMENSION:
-                return f"the network passed {MAX_DIMENSION:,} parameters"
+                raise AccuracyError(f"The network needs more than {MAX_DIMENSION:,} parameters.")
+            # A step's samples and its cost for each both grow with the dimension.
+            growth = dimension / self.descent.notes.get("dimension", dimension)
+            if len(times) > 1 and (times[-1] - times[-2]) * growth**2 > deadline.left:
+                raise deadline.failure
         self.descent.model = model
-        return None
 
     def settled(self, descents: list[float], loss: float) -> bool:
         """Whether more steps would gain little before the model grows."""
         return len(descents) >= 6 or descents[-1] < loss / 10
 
-    def run(self, tol: float, report: Report) -> str | None:
-        """Go on until ``error`` meets ``tol``, or say what is in the way."""
-        errors, history, descents = [math.inf] * _PATIENCE, self.history, [1.0, 0.0]
+    def run(self, tol: float) -> Function:
+        """A function within ``tol``, or ``AccuracyError`` with the best one."""
+        try:
+            with self.context.deadline.enforced():
+                return adapt(self._attempts(tol), tol, self.context, _PATIENCE)
+        except AccuracyError as failure:
+            if not math.isfinite(self.error):
+                raise
+            with Deadline().enforced():  # the best model is worth converting, however late
+                best = self._result(tol)
+            if best.error_estimate <= tol:
+                return best
+            raise failure.missed(best.error_estimate, tol, failure.cause, best) from None
+
+    def _result(self, tol: float) -> Function:
+        result = self.function(tol)
+        result.history = self.history
+        return result
+
+    def _attempts(self, tol: float) -> Iterator[Attempt[Function]]:
+        """Converting a model is costly, so only one that promises to pass is offered."""
+        history, convergence, descents, aim = self.history, Convergence(), [1.0, 0.0], _MARGIN * tol
         while True:
-            errors.append(error := self.measure())
-            history.validation[len(history)] = error
-            report(error)
+            history.validation[len(history)] = error = self.measure()
+            convergence.record(error)
             if error < self.error:
                 self.best, self.error, history.best_step = self.descent.model, error, len(history)
-            if error <= tol:
-                return None
-            if self.deadline.passed:
-                return self.deadline.failure.cause
-            if not min(errors[-_PATIENCE:]) < 0.8 * min(errors[:-_PATIENCE]):
-                return self._stalled()
+            result = None
+            if error <= aim:
+                result, aim = self._result(tol), _MARGIN * aim
+                error = result.error_estimate
+            yield Attempt(result, Estimate(error), diagnosis=self.diagnosis())
             # If the steps still gain, it is they that are slow, and not the model that is small.
-            slow = min(errors[-2:]) > 0.8 * min(errors[:-2]) and (
-                len(descents) < 6 or descents[-1] < descents[0] / 3
-            )
-            if obstacle := self.prepare(self.error, slow):
-                return obstacle
+            levelled = len(descents) < 6 or descents[-1] < descents[0] / 3
+            self.prepare(self.error, convergence.stalled(2) and levelled)
             descents = []
-            while not self.deadline.passed:
+            while not self.context.deadline.passed:
                 loss = self.descent.step()
                 history.record(loss, time.perf_counter() - self._start, self.descent.notes)
                 descents.append(self.descent.notes["descent"])
                 if self.settled(descents, loss):
                     break
 
-    def _stalled(self) -> str:
-        model = self.descent.model
-        if (
-            isinstance(model, TensorNetwork)
-            and max(model.tree.ranks[:-1], default=0) >= self.max_rank
-        ):
-            return f"the network reached max_rank={self.max_rank}. Raise it"
+    def diagnosis(self) -> str:
+        """The cause to give if the error stops falling here."""
+        model, limit = self.descent.model, self.context.rank_limit
+        if isinstance(model, TensorNetwork) and max(model.tree.ranks[:-1], default=0) >= limit:
+            return f"the network reached max_rank={limit}. Raise max_rank"
         return (
             "descent stopped reducing the error. The function is noisy, is not smooth, or is "
             "beyond this model and step"
