@@ -62,6 +62,11 @@ class Deadline:
 _enforced: ContextVar[Deadline | None] = ContextVar("deadline", default=None)
 
 
+def time_left() -> float:
+    """The seconds until the deadline of the running call."""
+    return math.inf if (deadline := _enforced.get()) is None else deadline.left
+
+
 def check_time() -> None:
     """Raise ``OutOfTime`` if the running call is past its deadline and the grace after it."""
     deadline = _enforced.get()

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from tnpde.core.fields.field import BlackBox, Expression, Slope, Stored
+from tnpde.core.fields.field import BlackBox, Expression, MeshField, Slope, Stored
 from tnpde.core.functions.function import Function
 from tnpde.core.functions.on_mesh import MeshFunction
 from tnpde.core.functions.separated import Separated
@@ -149,6 +149,7 @@ KINDS = (
     Kind("Function", (Function, MeshFunction), _function_parts, _function),
     kind("Expression", Expression, "expr box name"),
     kind("Stored", Stored, "function box name"),
+    kind("MeshField", MeshField, "function box name fixed"),
     kind("Slope", Slope, "field axis"),
     Kind("BlackBox", (BlackBox,), _callable, TypeError),
     Kind("MLP", (MLP,), lambda own: {"start": own.frozen()}, MLP),

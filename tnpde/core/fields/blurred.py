@@ -30,6 +30,9 @@ class Blurred(Field):
         field = self.field.bound(box, values)
         return self if field is self.field else blurred(field, self.blur)
 
+    def check_unchanged(self) -> None:
+        self.field.check_unchanged()
+
     @property
     def free_symbols(self) -> set:
         return self.field.free_symbols
@@ -37,15 +40,17 @@ class Blurred(Field):
     def _separate(self, request: Request) -> Separated:
         # The whole is crossed at once: its parts may be rougher than it is.
         request, starts = replace(request, tol=self.blur), self.box.whole(self.axes)
-        own = cross(self.sample, self.axes, starts, request, self.field.hints())
-        if own.error > 1.5 * self.blur or own.is_zero:
-            return own
+        result = cross(self.sample, self.axes, starts, request, self.field.hints())
+        if result.error > 1.5 * self.blur or result.is_zero:
+            return result
         # Cut to smooth functions, it loses most of its rank as well.
         columns = zip(
-            self.box.whole(own.axes), own.partitions, mode_vectors(own.train), strict=True
+            self.box.whole(result.axes), result.partitions, mode_vectors(result.train), strict=True
         )
-        own = own.projected([seeing(start, {part: c}, self.blur / 2) for start, part, c in columns])
-        return replace(own.rounded(self.blur / 3), error=0.0)
+        result = result.projected(
+            [seeing(start, {part: c}, self.blur / 2) for start, part, c in columns]
+        )
+        return replace(result.rounded(self.blur / 3), error=0.0)
 
 
 def blurred(field: Field, blur: float) -> Field:

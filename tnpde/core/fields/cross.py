@@ -13,16 +13,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tnpde.core.adapt import Convergence
 from tnpde.core.context import Context, Deadline
-from tnpde.core.fields.validation import validate
+from tnpde.core.fields.validation import PeakSearch, validate
 from tnpde.core.functions.separated import Separated
-from tnpde.core.limits import AccuracyError
+from tnpde.core.limits import OutOfTime
 from tnpde.core.linalg.maxvol import maxvol
 from tnpde.core.spaces import legendre
-from tnpde.core.spaces.laws import quantiles, shares
+from tnpde.core.spaces.laws import quantiles
 from tnpde.core.spaces.partition import Partition
 from tnpde.core.spaces.resolve import EXACT, probes_around, resolve
-from tnpde.core.spaces.search import Objective, bulk, local_maxima, scatter
+from tnpde.core.spaces.search import Objective, scatter
 from tnpde.core.tensors.rounding import left_singular, rank_within
 from tnpde.core.tensors.train import Train
 
@@ -30,10 +31,6 @@ _MAX_RANK = 200
 _MAX_SAMPLES = 2 * 10**7  # at one site: the product of its two ranks and its size
 _MAX_SIZE = 1000  # functions on an axis, past which a poor approximation is given up
 _BATCH = 2**21  # coordinates handed to the function at a time
-
-
-class _OutOfTime(Exception):
-    """The deadline passed within a sweep."""
 
 
 @dataclass(frozen=True)
@@ -57,64 +54,67 @@ def cross(
     starts: Sequence[Partition],
     request: Request,
     hints: np.ndarray | None = None,
+    suspects: np.ndarray | None = None,
 ) -> Separated:
     """Approximate a function of points ``(N, len(axes))`` in the unit box, on refinements
     of the ``starts`` and in the norm that their laws weigh.
 
     ``hints`` are all the points at which it may hide a narrow feature. Without them, it is
-    searched with many more samples. The result carries its measured error, which exceeds the
-    request if the ranks explode, the function is noisy or the time runs out.
+    searched with many more samples. Given ``suspects``, the result is checked at those points, at
+    the function's other peaks and at the maxima of its residual, and takes in what it has missed.
+    It carries its measured error, which exceeds the request if the ranks explode, the function is
+    noisy or the time runs out.
     """
     dim, rng = len(axes), np.random.default_rng(request.seed)
     laws = [start.law for start in starts]
     count = int(np.clip(2e5 // dim, 1000, 30_000)) if hints is None else 1000
     if dim == 1:
         probes = np.r_[rng.random(count), probes_around(np.array([0.0, 1.0]))]
+        probes = probes if suspects is None else np.r_[probes, suspects[:, 0]]
         return Separated.of(
             axes[0], resolve(lambda t: function(t[:, None])[:, None], EXACT, starts[0], probes)
         )
-    peaks = np.empty((0, dim)) if hints is None else hints
-    samples = np.r_[quantiles(laws, scatter(rng, count, dim)), peaks]
-    likely = partial(bulk, laws)
-    tops = local_maxima(
-        lambda x: abs(function(likely(x))), shares(laws, samples), 1 + (dim < 100), inset=1e-9
-    )
-    peaks = np.r_[peaks, likely(tops)]
-    if abs(function(peaks)).max() <= request.floor:
+    samples = quantiles(laws, scatter(rng, count, dim))
+    search = PeakSearch(function, laws, samples, hints, suspects)
+    if search.height <= request.floor:
         return Separated.constant(0.0)
 
     def timed(points: np.ndarray, way: int) -> np.ndarray:
-        if request.deadline.passed:
-            raise _OutOfTime
+        request.deadline.check()
         return function(points[:, ::way])
 
     pivots = [np.empty((0, dim - k - 1)) for k in range(dim)]
-    extra, inner_tol = np.r_[peaks, samples[-4 - len(peaks) :]], request.tol / 10
-    best, stalls, rank = None, 0, 0
+    extra, inner_tol = samples[-4 - len(search.peaks) :], request.tol / 10
+    best, convergence, rank = None, Convergence(), 0
     for sweep in range(60):
         way = -1 if sweep % 2 else 1  # each sweep runs forward, through the mirrored function
         try:
-            swept = _sweep(
+            partitions, cores, log_scale, pivots = _sweep(
                 partial(timed, way=way),
                 starts[::way],
                 pivots,
-                extra[:, ::way],
+                np.r_[search.peaks, extra][:, ::way],
                 inner_tol / dim**0.5,
             )
-        except _OutOfTime:
+        except OutOfTime as failure:
+            if best is None:
+                raise OutOfTime(f"A field could not be approximated: {failure.cause}.") from None
             break
-        partitions, cores, log_scale, pivots = swept
         crowded = max(part.size for part in partitions) > _MAX_SIZE
         cores = cores if way == 1 else [core.transpose(0, 2) for core in cores[::-1]]
         guess = Separated(axes, tuple(partitions[::way]), Train.of(cores, log_scale))
         guess = guess.rounded(inner_tol)
-        error, worst = validate(function, guess, laws, peaks, count, rng)
-        stalls = 0 if best is None or error < 0.7 * best.error else stalls + 1
+        error, worst = validate(function, guess, laws, search.peaks, count, rng)
+        if error <= request.tol and search.extended(guess, worst, request.tol):
+            # The samples could not weigh what was missed, so the estimates so far are void.
+            best, convergence, extra = None, Convergence(), worst[:4]
+            continue
+        convergence.record(error)
         if best is None or error < best.error:
             best = replace(guess, error=error)
         grown, rank = max(guess.train.ranks) > rank, max(guess.train.ranks)
         small = error * math.exp(min(guess.log_norm, 700)) <= request.floor and request.floor > 0
-        if error <= request.tol or small or stalls >= 4 or request.deadline.passed:
+        if error <= request.tol or small or convergence.stalled(4) or request.deadline.passed:
             break
         if crowded and error > max(100 * request.tol, 1e-4):
             break  # each fibre has its own kink, and more fibres would bring more
@@ -126,9 +126,8 @@ def cross(
         sizes = np.maximum(guess.train.modes, 64)
         if rank > _MAX_RANK or (ranks[:-1] * sizes * ranks[1:]).max() > _MAX_SAMPLES:
             break
-        extra = np.r_[peaks, worst[:kick], worst[kick : 20 * kick : 40]]
-    if best is None:
-        raise AccuracyError(f"A field could not be approximated: {request.deadline.failure.cause}.")
+        extra = np.r_[worst[:kick], worst[kick : 20 * kick : 40]]
+    best = best or replace(guess, error=1.0)
     return best.trimmed() if best.error < 1e-3 else best
 
 
@@ -153,7 +152,7 @@ def _sweep(
             lambda t, a=left, b=right: _fibres(function, a, t, b),  # type: ignore[misc]
             max(tol, EXACT),
             starts[site],
-            probes=extra[:8, site],
+            probes=extra[:32, site],
         )
         part = fibres.partition
         block = fibres.coefficients.unflatten(1, (len(left), len(right))).transpose(0, 1)

@@ -14,7 +14,7 @@ from tnpde.core.fields.atoms import Atoms, Sample
 from tnpde.core.fields.cross import Request, cross
 from tnpde.core.fields.validation import validate
 from tnpde.core.functions.separated import Separated, add, multiply
-from tnpde.core.limits import AccuracyError
+from tnpde.core.limits import AccuracyError, OutOfTime
 from tnpde.core.spaces.box import Box
 from tnpde.core.spaces.search import bulk, local_maxima, scatter
 from tnpde.core.tensors.train import Train
@@ -45,11 +45,10 @@ class Separator:
             return self.separate(expr)
         try:
             result = self._by_rule(expr)
-        except (
-            _Coupled,
-            ValueError,
-            AccuracyError,
-        ):  # a part may be singular where the whole is not
+        except OutOfTime:
+            raise
+        except (_Coupled, ValueError, AccuracyError):
+            # A part may be singular where the whole is not.
             return self._crossed(expr)
         if self._doubtful and not result.is_zero:
             rng, nowhere = np.random.default_rng(self.request.seed), np.empty((0, len(axes)))
@@ -67,8 +66,8 @@ class Separator:
 
     def axes(self, expr: sp.Basic) -> frozenset[int]:
         if expr not in self._axes:
-            own = [self.box.axis_of[expr]] if expr.is_Symbol else []
-            self._axes[expr] = frozenset(own).union(*map(self.axes, expr.args))
+            axis = [self.box.axis_of[expr]] if expr.is_Symbol else []
+            self._axes[expr] = frozenset(axis).union(*map(self.axes, expr.args))
         return self._axes[expr]
 
     def separate(self, expr: sp.Basic) -> Separated:
@@ -220,21 +219,26 @@ class Separator:
     def _crossed(self, expr: sp.Basic) -> Separated:
         axes = tuple(sorted(self.axes(expr)))
         whole = partial(self.sample, expr, axes)
-        return cross(whole, axes, self.box.whole(axes), self.request, self.hints(expr))
+        hints = self.hints(expr)
+        suspects = self.hints(expr, thorough=True) if len(hints) else None
+        return cross(whole, axes, self.box.whole(axes), self.request, hints, suspects)
 
-    def hints(self, expr: sp.Basic) -> np.ndarray:
-        """The points, in its axes, at which an expression may hide a narrow feature."""
+    def hints(self, expr: sp.Basic, thorough: bool = False) -> np.ndarray:
+        """The points, in its axes, at which an expression may hide a narrow feature: a minimum of
+        each critical argument, or if ``thorough`` those that many starts lead to."""
         axes = tuple(sorted(self.axes(expr)))
         samples = scatter(np.random.default_rng(self.request.seed), 500, len(axes))
         laws, hints = self.box.laws_of(axes), [np.empty((0, len(axes)))]
+        fresh, most = (min(24, 200 // max(len(axes), 1)), 256) if thorough else (0, 16)
 
         def nearness(argument: sp.Basic, points: np.ndarray) -> np.ndarray:
             return -abs(self.sample(argument, axes, bulk(laws, points), check=False))
 
         for argument, singular in dict(expressions.critical(expr)).items():
             values = -np.nan_to_num(nearness(argument, samples))
-            if values.max() > 20 * (values.min() if singular else 1) and len(hints) <= 16:
-                hints.append(local_maxima(partial(nearness, argument), samples, 1, 16, inset=1e-9))
+            if values.max() > 20 * (values.min() if singular else 1) and len(hints) <= most:
+                objective = partial(nearness, argument)
+                hints.append(local_maxima(objective, samples, 1, 16, 1e-9, fresh))
         # A minimum may be a singular point, which is no place to sample.
         near = np.unique(np.concatenate(hints).round(8), axis=0) * (1 - 2e-9) + 0.7e-9
         return bulk(laws, near)

@@ -1,4 +1,4 @@
-"""Measuring the L2 error of an approximation from fresh samples."""
+"""Checking an approximation: its L2 error on fresh samples, and its values at the peaks."""
 
 import math
 
@@ -8,10 +8,66 @@ import torch
 from tnpde.core.functions.separated import Separated
 from tnpde.core.spaces import legendre
 from tnpde.core.spaces.laws import Laws, quantiles, shares
-from tnpde.core.spaces.search import Objective
+from tnpde.core.spaces.search import Objective, bulk, climb, other_peaks
 from tnpde.core.tensors.modes import mode_vectors
 
 _RADII = 4.0 ** -np.arange(1, 9)
+_MAX_PEAKS = 64
+
+
+class PeakSearch:
+    """The ``peaks`` of a function, through which cross approximation interpolates.
+
+    At first they are the ``hints`` and the highest that the ``samples`` lead to. Each costs rank
+    in every sweep, so ``suspects`` and other peaks join them only once they prove to be missed.
+    """
+
+    def __init__(
+        self,
+        function: Objective,
+        laws: Laws,
+        samples: np.ndarray,
+        hints: np.ndarray | None,
+        suspects: np.ndarray | None,
+    ) -> None:
+        self.function, self.laws, self.suspects = function, laws, suspects
+        hints = samples[:0] if hints is None else hints
+        starts = shares(laws, np.r_[samples, hints, samples[:0] if suspects is None else suspects])
+        sizes = self._size(starts)
+        tops = climb(self._size, starts[np.argsort(-sizes)[: 1 + (len(laws) < 100)]], inset=1e-9)
+        self.peaks, self._others = np.r_[hints, bulk(laws, tops)], samples[:0]
+        self.height = float(abs(function(self.peaks)).max())
+        if suspects is not None:
+            self._others = bulk(laws, other_peaks(self._size, starts, sizes, tops[0]))
+
+    def _size(self, shares: np.ndarray) -> np.ndarray:
+        return abs(self.function(bulk(self.laws, shares)))
+
+    def extended(self, guess: Separated, worst: np.ndarray, tol: float) -> bool:
+        """Whether there are new peaks, which ``guess`` misses though it seems to meet ``tol``.
+        ``worst`` are the samples at which it errs most."""
+        if self.suspects is None or len(self.peaks) >= _MAX_PEAKS:
+            return False
+
+        def residual(points: np.ndarray) -> np.ndarray:
+            return abs(self.function(points) - guess(torch.from_numpy(points)).numpy())
+
+        points = np.r_[self._others, self.suspects, worst[:64]]
+        misfits, laws, known = residual(points), self.laws, len(self.peaks)
+        heights = abs(self.function(points[: len(self._others) + 1]))[:-1]
+        # A low peak may be wide, and in high dimension then outweighs a high one.
+        lost = self._others[misfits[: len(heights)] > heights / 2 + 1e-13 * self.height]
+        order = np.argsort(-misfits)[: min(4, 80 // len(laws))]
+        # The tail of a lost feature stands out from the error elsewhere.
+        order = order[misfits[order] > max(10 * np.median(misfits), 1e-14 * self.height)]
+        tops = climb(lambda x: residual(bulk(laws, x)), shares(laws, points[order]), inset=1e-9)
+        points = bulk(laws, np.r_[tops, shares(laws, points[np.argsort(-misfits)[:16]])])
+        for point in np.r_[
+            lost, points[residual(points) > min(1e4 * tol + 1e-9, 0.1) * self.height]
+        ]:
+            if abs(self.peaks - point).max(1).min() > 1e-3:
+                self.peaks = np.r_[self.peaks, [point]]
+        return len(self.peaks) > known
 
 
 def validate(

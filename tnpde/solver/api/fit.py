@@ -1,22 +1,34 @@
 """``fit``: approximating a field, or data, to a tolerance."""
 
+import math
+import time
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tnpde.core.context import isolated
+from tnpde.core.adapt import Attempt, adapt
+from tnpde.core.context import Context, isolated
+from tnpde.core.estimate import Estimate
 from tnpde.core.fields.cross import Request
-from tnpde.core.fields.field import as_field
+from tnpde.core.fields.field import Field, as_field
 from tnpde.core.functions.function import Function
 from tnpde.core.functions.separated import ZERO
-from tnpde.core.limits import MAX_SAMPLES, check_tol
+from tnpde.core.limits import MAX_SAMPLES, AccuracyError, check_tol
 from tnpde.core.spaces.box import Box
 from tnpde.solver.api.arguments import check_device, running
 from tnpde.solver.api.bindings import Bindings
 from tnpde.solver.api.natural_gradient import NaturalGradient
-from tnpde.solver.learning.natural.fitting import DataFit, SampledFit
+from tnpde.solver.learning.loop import History
+from tnpde.solver.learning.natural.data_fit import DataFit
+from tnpde.solver.learning.natural.fitting import SampledFit, known_features, pointwise_error
+
+_ROUGH = (
+    "the target has a jump, a singularity or a feature across the axes that no train of low rank "
+    "resolves. Smooth it, or fit it on a smaller domain"
+)
 
 
 @isolated()
@@ -31,12 +43,41 @@ def fit(
     progress: bool | None = None,
     seed: int = 0,
 ) -> Function:
-    """A function within relative L2 error ``tol`` of a field, or of data ``(points, values)``.
+    """Approximate a field, or data, by a ``Function`` to a relative L2 error.
 
-    A field is evaluated at optimal samples, each of which is reused; the result's ``evaluations``
-    counts them, and its ``history`` has the steps. The error is measured on samples that the fit
-    has not seen, which for data are a fifth that is held out. Unless a ``method`` is given, an
-    expression that separates by its own structure is not sampled at all.
+    A field is evaluated at optimal samples, each of which is reused, and the error is measured on
+    samples that the fit has not seen. At every sample, and at the peaks that a search finds, the
+    fit is also within 100 ``tol`` of the largest value, and a tenth of it. Without a ``method``,
+    an expression is separated by its structure where it can be, and one with narrow features goes
+    to cross approximation.
+
+    Parameters
+    ----------
+    target : field, or (points, values)
+        Of data, a fifth is held out to measure the error; on a grid or in clusters, whole slices.
+    domain : Box or Parameters
+    tol : float
+    values : dict, optional
+        Numbers for the free symbols of an expression.
+    method : NaturalGradient, optional
+    device, progress, seed
+        As for ``solve``.
+
+    Returns
+    -------
+    Function
+        Its ``evaluations`` counts those of the target, and its ``history`` has the steps.
+
+    Raises
+    ------
+    AccuracyError
+        If the target is too rough, the data are noisy or too few, or a limit is reached.
+
+    Examples
+    --------
+    >>> u = tn.fit(lambda p: 1 / (1 + p.sum(1)), tn.Box([(0, 1)] * 2), tol=1e-4)
+    >>> round(u([[0.5, 0.5]]).item(), 3)
+    0.5
     """
     tol, where = check_tol(tol), check_device(device)
     if not isinstance(domain, Box):
@@ -53,11 +94,47 @@ def fit(
             return DataFit(points, data, model, scheme, context).run(tol)
         numbers = Bindings(values, domain.x).constant("fit").numbers
         field = as_field(target, domain, "The target").bound(domain, numbers)
-        if field.is_zero or (method is None and field.is_separable):
-            exact = field.separated(Request.within(context, tol / 10))
-            if exact.error <= tol:
-                return Function.of(domain, exact).to(where)
-        return SampledFit(field, model, scheme, scheme.max_evaluations, context).run(tol)
+        separable, failure = field.is_zero or (method is None and field.is_separable), None
+        if separable or (method is None and len(field.hints())):
+            try:
+                return adapt(_separations(field, separable, tol, context), tol, context, 2)
+            except AccuracyError as error:
+                if context.deadline.passed:
+                    raise
+                failure = error  # polynomials may still do, as for a kink at a loose tolerance
+        try:
+            return SampledFit(field, model, scheme, scheme.max_evaluations, context).run(tol)
+        except AccuracyError as error:
+            raise min(error, failure or error, key=_best_estimate) from None
+
+
+def _best_estimate(error: AccuracyError) -> float:
+    return math.inf if error.best is None else error.best.error_estimate
+
+
+def _separations(
+    field: Field, separable: bool, tol: float, context: Context
+) -> Iterator[Attempt[Function]]:
+    """The field's separated form. A narrow peak weighs little in L2, so the tolerance of cross
+    approximation is tightened until the peaks are right too."""
+    history, start, aim = History(stopped="converged"), time.perf_counter(), tol / 10
+    while True:
+        separated = field.separated(Request.within(context, aim))
+        result, error = Function.of(field.box, separated).to(context.device), separated.error
+        if not separable:
+            peaks = result.train.log_weights.new_tensor(known_features(field))
+            seen = torch.cat(
+                [peaks, peaks.new_tensor(field.box.draw(200, np.random.default_rng(0)))]
+            )
+            error = max(error, pointwise_error(result, seen, field.at(seen)))
+            history.record(error**2 / 2, time.perf_counter() - start, {})
+            history.validation[len(history)], history.best_step = error, len(history)
+            result = result.with_estimate(error)
+            result.evaluations, result.history = field.evaluations, history
+        rough = separable or separated.error > aim or aim < 1e-14
+        failure = AccuracyError.because(_ROUGH) if rough else None
+        yield Attempt(result, Estimate(data=error), failure, _ROUGH)
+        aim = min(aim, separated.error) / 1e4
 
 
 def _data(pair: Any, box: Box, like: Tensor) -> tuple[Tensor, Tensor]:

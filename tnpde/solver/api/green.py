@@ -97,6 +97,7 @@ class Green:
 
     def solve(self, source: Field, guess: Field | None = None) -> Function:
         bindings, galerkin, box = self._bindings, self._galerkin, self.pde.box
+        galerkin.equation.check_unchanged()
         problem = Problem.stationary(self.pde.equation, source)
         bindings.check_differentiable(problem)
         source, guess = (
@@ -118,6 +119,7 @@ class Green:
 
         @cache
         def derivatives() -> Derivatives:
+            galerkin.equation.check_unchanged(source)
             context = galerkin.context(long=True)
             known = solution or galerkin.solution(source, context, as_field(u, box, "guess"))
             rates = bindings.rates(problem, galerkin.equation.sign)

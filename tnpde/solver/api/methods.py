@@ -11,10 +11,9 @@ import torch
 from tnpde.core.context import Context, Deadline, Report
 from tnpde.core.fields.field import Field
 from tnpde.core.functions.function import Function
-from tnpde.core.spaces.features import Features
 from tnpde.solver.algorithms.stationary import Solution, discretise, solved
 from tnpde.solver.api.arguments import check_plain
-from tnpde.solver.discretisation.fitted.families import Family, Neural, Sized
+from tnpde.solver.discretisation.fitted.families import Family, Neural
 from tnpde.solver.discretisation.fitted.refit import FittedFeatures, unsuitable
 from tnpde.solver.discretisation.protocol import Discretisation
 from tnpde.solver.discretisation.tensor.tensor_product import TensorProduct
@@ -63,7 +62,7 @@ class Galerkin:
         parameters and for the other verbs.
     """
 
-    features: Family | Callable[[int], Features] | None = None
+    features: Family | None = None
     max_rank: int | None = None
     groups: Sequence[Sequence[Any]] | None = None
     time_limit: float | None = None
@@ -72,7 +71,7 @@ class Galerkin:
         if self.features is Neural:
             raise TypeError("features takes an instance: Neural(), not Neural.")
         if not (
-            self.features is None or isinstance(self.features, Family) or callable(self.features)
+            self.features is None or isinstance(self.features, Neural) or callable(self.features)
         ):
             raise TypeError(
                 f"features must be Neural(), or a callable from a size to Features, not "
@@ -124,9 +123,8 @@ class Prepared:
             if features is None:
                 self.existing = discretise(self.equation, self.tol, context)
             else:
-                family = features if isinstance(features, Family) else Sized(features)
                 self.existing = FittedFeatures(
-                    self.equation, self.tol, context, family, self.groups
+                    self.equation, self.tol, context, features, self.groups
                 )
         return self.existing
 

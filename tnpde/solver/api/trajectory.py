@@ -101,6 +101,7 @@ class Trajectory:
                 f"t={float(time)} lies outside the trajectory's span (0, {self.t_end})."
             )
         time, propagator = min(float(time), self.t_end), self._propagator
+        self._check_unchanged()
         if self._last is None or self._last[0] != time:
             context = self._context.restarted()
             with context.deadline.enforced():
@@ -111,10 +112,15 @@ class Trajectory:
 
         @cache
         def derivatives() -> Any:
+            self._check_unchanged()
             rates = bindings.rates(problem, sign=1.0)
             return propagator.derivatives(time, rates, self._context.restarted())
 
         return self._last[1].linked([Link(bindings.tensors, derivatives)])
+
+    def _check_unchanged(self) -> None:
+        problem = self._propagator.problem
+        problem.equation.check_unchanged(problem.source, problem.initial)
 
     def __repr__(self) -> str:
         return f"Trajectory({self.pde}, t up to {self.t_end:g}, tol={self.tol:g})"

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tnpde.core.adapt import Convergence
 from tnpde.core.context import Context
 from tnpde.core.fields.field import Field
 from tnpde.core.functions.separated import ZERO
@@ -91,13 +92,14 @@ class HeadSteps:
         self.references, causes = zip(
             *(reference_solution(solver, f, self.tol, context) for f in sources), strict=True
         )
-        self.cause = max(causes)  # what kept a certificate from its tolerance
+        self.cause = max(causes)  # what kept a reference solution from its tolerance
         if all(reference.separated.is_zero for reference in self.references):
             raise ValueError(
                 "Every source and all boundary data are zero, so there is nothing to learn."
             )
         self.refit = Refit(solver, sources, self.references, self.groups, context)
         self.aim, self.error, self.finished = self.tol / 8, math.inf, False
+        self._convergence = Convergence()
 
     def validate(self) -> float:
         return self.error
@@ -131,12 +133,12 @@ class HeadSteps:
         )
         model.source_tol = min(self.aim / 10, 10 * max(1e-9, *(s.error for s in refit.sources)))
         pairs = zip(self.sources, self.references, strict=True)
-        before = self.error
         self.error = max(error_against(model.function(f), u, self.tol) for f, u in pairs)
+        self._convergence.record(self.error)
         frozen = fixed and not self.options.hidden
         self.finished = (
             self.error <= self.tol / 2
-            or self.error > 0.7 * before
+            or self._convergence.stalled(1)
             or frozen
             or self.deadline.passed
         )

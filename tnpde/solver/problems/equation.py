@@ -67,6 +67,11 @@ class Equation:
         anchored = self.boundary.fixed or self.boundary.transfers
         return not anchored and all(term.trial for term in self.terms)
 
+    def check_unchanged(self, *others: Field) -> None:
+        """Raise ``ValueError`` if a callable among its fields, or the others, has changed."""
+        for field in {id(field): field for field in (*self.fields, *others)}.values():
+            field.check_unchanged()
+
     def with_reaction(self, reaction: Field, scale: float = 1.0) -> Equation:
         """The linear part, with ``scale · reaction · u`` added to its terms."""
         return replace(self, terms=(*self.terms, FormTerm(reaction, scale)), nonlinearity=None)

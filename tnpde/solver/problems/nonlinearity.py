@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
-from tnpde.core.fields import expressions
+from tnpde.core.fields import expressions, jumps
 from tnpde.core.fields.field import Expression, Values
 from tnpde.core.spaces.box import TIME, Box
 
@@ -61,6 +61,8 @@ class Nonlinearity:
             raise ValueError(
                 "nonlinearity takes u at another point or time, which is not supported."
             )
+        if expr.has(sp.I):
+            raise ValueError("nonlinearity is complex; it must be real.")
         return None if expr == 0 else cls(expr)
 
     def substituted(self, values: Values) -> Nonlinearity:
@@ -91,4 +93,4 @@ class Nonlinearity:
         return values
 
     def rate(self, symbol: sp.Symbol) -> Nonlinearity:
-        return Nonlinearity(self.expr.diff(symbol))
+        return Nonlinearity(jumps.derivative(self.expr, symbol))

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tnpde.core.adapt import Convergence
 from tnpde.core.context import Deadline
 from tnpde.core.spaces.jets import ACTIVATIONS, Jet
 from tnpde.core.spaces.networks import Perceptron
@@ -52,15 +53,15 @@ def grown(
     basis, residual, _ = target.fit(target.columns(network))
     pool = torch.nn.functional.pad(normalized(pool)[0], (0, network.size))
     chosen: list[int] = []
-    misfits: list[float] = []
+    convergence = Convergence()
     floor, room, new = ridge(target.tol) ** 2, width + 1 - network.size, basis.T
     while len(new) and len(chosen) < room and residual.norm() > tol and not deadline.passed:
         for _ in range(2):
             pool.addmm_(pool @ new.T, new, alpha=-1)
         # Within a block the pool is only read, and what it owes is paid in one product.
         overlaps, squares = pool @ residual, pool.norm(dim=1) ** 2
-        misfits.append(float(residual.norm()))
-        if len(misfits) > 2 and 1e-2 > misfits[-1] > 0.85 * misfits[-3]:
+        convergence.record(float(residual.norm()))
+        if residual.norm() < 1e-2 and convergence.stalled(2):
             break  # what is left is finer than any candidate
         blur, new = 1e-12 * squares, new[:0]
         while len(new) < 16 and len(chosen) < room and residual.norm() > tol:
@@ -99,11 +100,11 @@ def trained(
     """Damped Gauss-Newton on the misfit that the best head leaves (variable projection, with
     Kaufman's Jacobian). A unit touches one column, so the normal matrix is a Hadamard product."""
     basis, residual, head = target.fit(target.columns(network))
-    damping, history = 1e-4, [float(residual.norm())]
+    damping, convergence = 1e-4, Convergence(misfit := float(residual.norm()))
     # A unit may not grow so steep that it turns between two nodes.
     limits = (1.5 * _turns(network, target)).clamp(min=0.7)
     for _ in range(steps):
-        if history[-1] <= tol or deadline.passed or network.size == 1:
+        if misfit <= tol or deadline.passed or network.size == 1:
             break
         moves = _sensitivities(network, target)
         units, each = moves.shape[1:]
@@ -115,7 +116,7 @@ def trained(
         gradient = ((moves.T @ residual) * weights).sum(1)
         # Measured by its effect on the unit, a step means the same for steep and shallow ones.
         own = own + torch.diag_embed(own.diagonal(dim1=1, dim2=2)) * 1e-14
-        metric = torch.block_diag(*(own / own[:, -1:, -1:].clamp(min=1e-200))) * history[-1] ** 2
+        metric = torch.block_diag(*(own / own[:, -1:, -1:].clamp(min=1e-200))) * misfit**2
         for _ in range(12):
             step, failed = torch.linalg.solve_ex(normal + damping * metric, gradient)
             step = step.nan_to_num(0.0, 0.0, 0.0).view(units, each).T
@@ -126,12 +127,12 @@ def trained(
             trial = network.with_last(weight + step[:-1], bias + step[-1:])
             if not failed:
                 fit = target.fit(target.columns(trial))
-                if fit[1].norm() < history[-1]:
+                if fit[1].norm() < misfit:
                     network, (basis, residual, head), damping = trial, fit, damping / 4
                     break
             damping *= 5
-        history.append(float(residual.norm()))
-        if len(history) > 8 and history[-1] > 0.95 * history[-8]:
+        convergence.record(misfit := float(residual.norm()))
+        if convergence.stalled(16):
             break
     return network
 

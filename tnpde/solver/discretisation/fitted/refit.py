@@ -28,7 +28,7 @@ from tnpde.core.tensors.norms import distance, log_norm
 from tnpde.core.tensors.plans import shared
 from tnpde.core.tensors.rounding import rounded
 from tnpde.core.tensors.train import Train
-from tnpde.solver.discretisation.fitted.families import Family
+from tnpde.solver.discretisation.fitted.families import Family, FittedSpace
 from tnpde.solver.discretisation.fitted.targets import Target, ridge, site_mode_vectors
 from tnpde.solver.discretisation.tensor.sweeps import equations
 from tnpde.solver.discretisation.tensor.system import Layout, System
@@ -131,7 +131,9 @@ class Refit:
             if alike and target.misfit(result[-1]) <= 1.5 * target.tol:
                 result.append(result[-1])
             else:
-                result.append(family.fitted(target, start, self.rng, deadline))
+                space = FittedSpace(family, self.rng, deadline, start).refined(target, target.tol)
+                assert space.features is not None
+                result.append(space.features)
         return result
 
     def system(self, features: Sequence[Features], tol: float) -> tuple[System, list[Tensor]]:

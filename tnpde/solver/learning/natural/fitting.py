@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -13,6 +14,8 @@ from tnpde.core.fields.cross import Request
 from tnpde.core.fields.field import Field, as_field
 from tnpde.core.functions.function import Function
 from tnpde.core.limits import MAX_SAMPLES, AccuracyError
+from tnpde.core.spaces import search
+from tnpde.core.spaces.laws import quantiles, shares
 from tnpde.core.spaces.polynomials import polynomials
 from tnpde.core.tensors.trees import Tree
 from tnpde.solver.learning.natural import samples
@@ -23,7 +26,23 @@ from tnpde.solver.learning.natural.objectives import Misfit
 from tnpde.solver.learning.natural.samples import Sample
 from tnpde.solver.learning.natural.tensor_networks import TensorNetwork
 
+MISSED_PEAK = (
+    "the target has a narrow peak, a jump or a singularity, at which the fit is wrong. Pass it as "
+    "a SymPy expression without a method, or fit it on a smaller domain"
+)
 _OVERSAMPLING = 6  # stored points for each dimension of the tangent space
+
+
+class _Spent(Exception):
+    """No evaluations, or no time, are left for a search."""
+
+
+def known_features(field: Field) -> np.ndarray:
+    """The points ``(N, d)`` of the unit box at which a field is known to have a narrow feature."""
+    hints = field.hints(thorough=True)
+    points = search.bulk(field.box.laws, np.full((len(hints), field.box.dim), 0.5))
+    points[:, list(field.axes)] = hints
+    return points
 
 
 class Store(Loss):
@@ -104,19 +123,32 @@ class Fit(Growth):
         return len(descents) >= most or descents[-1] < loss / 10
 
 
-def _bound(weights: Tensor, misfits: Tensor, values: Tensor) -> float:
-    """The relative L2 error, with its square raised by two standard errors."""
-    squares = weights * misfits**2
+def relative_bound(squares: Tensor, size: float) -> float:
+    """A relative L2 error from weighted squared misfits and the target's mean square. Their sum
+    is raised by two standard errors."""
     spread = float(squares.std()) * math.sqrt(len(squares)) if len(squares) > 1 else 0.0
-    size = float(weights @ values**2)
     if not size:
         return math.inf if squares.any() else 0.0
     return math.sqrt((float(squares.sum()) + 2 * spread) / size)
 
 
+def pointwise_error(function: Function, points: Tensor, values: Tensor) -> float:
+    """The least ``tol`` at which a function's values at these unit points keep the contract: to
+    within 100 ``tol`` of the largest value, and a tenth of it. The far tails of laws do not count."""
+    share = shares(function.box.laws, points.cpu().numpy())[:, [bool(x) for x in function.box.laws]]
+    likely = torch.from_numpy((abs(share - 0.5) < 0.49).all(1)).to(points.device)
+    if not values[likely].any():
+        return 0.0
+    misfit = float(
+        (function.at_unit(points[likely]) - values[likely]).abs().max() / values.abs().max()
+    )
+    return misfit / 100 if misfit <= 0.1 else 1.0
+
+
 class SampledFit(Fit):
     """Fits a field from points that it chooses. Each new batch first measures the error of the
-    model that has not seen it, and then joins the store."""
+    model that has not seen it, and then joins the store. The result is held to every value seen,
+    and to those of a search for what the samples miss."""
 
     def __init__(
         self,
@@ -126,30 +158,28 @@ class SampledFit(Fit):
         budget: int,
         context: Context,
     ) -> None:
-        self.field, self.budget, self._count = field, min(budget, MAX_SAMPLES), 0
-        rng = np.random.default_rng([context.seed, 1])
+        self.field, self.budget, self._before = field, min(budget, MAX_SAMPLES), field.evaluations
+        self._rng = rng = np.random.default_rng([context.seed, 1])
+        self._probes: list[tuple[Tensor, Tensor]] = []
+        self._missed_peak = False
         points = model.draw(min(200, max(budget // 4, 1)), rng)
-        values = self._evaluated(points)
-        while not values.any() and self._count < min(30_000, budget / 2):
-            points = model.draw(min(self._count, budget - self._count), rng)
-            values = self._evaluated(points)
+        values = self.field.at(points)
+        while not values.any() and self.evaluations < min(30_000, budget / 2):
+            points = model.draw(min(self.evaluations, budget - self.evaluations), rng)
+            values = self.field.at(points)
         if not values.any():
             raise AccuracyError(
-                f"{field.name} was zero at all {self._count:,} samples, so it may hide a narrow "
+                f"{field.name} was zero at all {self.evaluations:,} samples, so it may hide a narrow "
                 f"peak. Fit it on a smaller domain, or pass the number 0 if it is zero."
             )
         scale = float(values.abs().max()) if isinstance(model, TensorNetwork) else 1.0
         super().__init__(model, Store(points, values, scale), scheme, context)
-        if isinstance(model, TensorNetwork) and self._count + 40 * model.box.dim < budget / 2:
+        if isinstance(model, TensorNetwork) and self.evaluations + 40 * model.box.dim < budget / 2:
             self.descent.model = self._start_of(model)
 
     @property
     def evaluations(self) -> int:
-        return self._count
-
-    def _evaluated(self, points: Tensor) -> Tensor:
-        self._count += len(points)
-        return self.field.at(points)
+        return self.field.evaluations - self._before
 
     def _line(self, pivot: Tensor, axis: int) -> Tensor:
         """Rough coefficients of the target along one axis through a point."""
@@ -158,10 +188,10 @@ class SampledFit(Fit):
             nodes, weights = map(pivot.new_tensor, basis.partition.rule)
             line = pivot.repeat(size, 1)
             line[:, axis] = nodes
-            column = basis(nodes) @ (weights * self._evaluated(line))
+            column = basis(nodes) @ (weights * self.field.at(line))
             tails = column.flip(0).square().cumsum(0).flip(0).sqrt()
             level = 0.02 * tails[1] + 1e-12 * tails[0]  # of what varies, or else rounding error
-            if tails[-3] < level or self._count > self.budget / 3:
+            if tails[-3] < level or self.evaluations > self.budget / 3:
                 break
         return column[: max(2, int((tails > level / len(pivot) ** 0.5).sum()))]
 
@@ -194,18 +224,60 @@ class SampledFit(Fit):
             if optimal
             else sampling(tangent, count, rng)
         )
-        values = self._evaluated(sample.points) / self.store.scale
+        values = self.field.at(sample.points) / self.store.scale
         self.store.add(tangent, sample, values, optimal)
         return sample, values
 
     def measure(self) -> float:
-        count = min(max(300, len(self.store) // 8), self.budget - self._count)
+        count = min(max(300, len(self.store) // 8), self.budget - self.evaluations)
         if count < 20:
             return math.inf
         sample, values = self._drawn(count)
-        return _bound(
-            sample.weights, self.descent.model.values(sample.points)[:, 0] - values, values
-        )
+        misfits = self.descent.model.values(sample.points)[:, 0] - values
+        return relative_bound(sample.weights * misfits**2, float(sample.weights @ values**2))
+
+    def function(self, tol: float) -> Function:
+        if self.error <= tol and not self._probes:
+            with suppress(_Spent):
+                self._search()
+        result, store = super().function(tol), self.store
+        seen = zip((store.points, store.values * store.scale), *self._probes, strict=True)
+        error = pointwise_error(result, *map(torch.cat, seen))
+        self._missed_peak = error > max(result.error_estimate, tol)
+        return result.with_estimate(max(result.error_estimate, error))
+
+    def _search(self) -> None:
+        """Probe the target where the best model may be wrong: at the known narrow features, at
+        round and at scattered points, at peaks, and uphill on the residual. That takes about a
+        fifth more evaluations, and in one or two dimensions enough to see a narrow peak."""
+        box, field, store, rng = self.field.box, self.field, self.store, self._rng
+        laws, like = box.laws, store.points
+
+        def target(unit: np.ndarray) -> np.ndarray:
+            if self.evaluations + len(unit) > self.budget or self.context.deadline.passed:
+                raise _Spent
+            points = like.new_tensor(unit)
+            self._probes.append((points, field.at(points)))
+            return self._probes[-1][1].cpu().numpy()
+
+        def model(unit: np.ndarray) -> np.ndarray:
+            return store.scale * self.best.values(like.new_tensor(unit))[:, 0].cpu().numpy()
+
+        def size(function: search.Objective) -> search.Objective:
+            return lambda x: abs(function(search.bulk(laws, x)))
+
+        count = 1000 if box.dim <= 2 else self.evaluations // 20
+        rounds = search.round_points(box, range(box.dim), count // 2, rng)
+        blind = np.r_[rounds, quantiles(laws, search.scatter(rng, count, box.dim))]
+        blind = np.r_[known_features(field), blind]
+        values = np.r_[target(blind), store.scale * store.values.cpu().numpy()]
+        points = np.r_[blind, like.cpu().numpy()]
+        misfits, starts = abs(values - model(points)), shares(laws, points)
+        peak = search.local_maxima(size(model), starts, 1, inset=1e-9)
+        size(target)(peak)
+        residual = size(lambda unit: target(unit) - model(unit))
+        search.climb(residual, starts[[misfits.argmax()]], 6, inset=1e-9)
+        search.other_peaks(size(target), starts[: len(blind)], abs(values[: len(blind)]), peak[0])
 
     def prepare(self, error: float, bold: bool) -> None:
         super().prepare(error, bold)
@@ -215,7 +287,7 @@ class SampledFit(Fit):
             _OVERSAMPLING * dimension,
             int(1.3 * bold * len(self.store)),
         )
-        left = self.budget - self._count - 300
+        left = self.budget - self.evaluations - 300
         if left < 0 or len(self.store) + left < 2 * dimension:
             raise AccuracyError.because(self._spent())
         if (count := min(wanted - len(self.store), left)) > 10:
@@ -225,51 +297,6 @@ class SampledFit(Fit):
         return f"it would take more than max_evaluations={self.budget:,}. Raise max_evaluations"
 
     def diagnosis(self) -> str:
-        return self._spent() if self.budget - self._count < 20 else super().diagnosis()
-
-
-class DataFit(Fit):
-    """Fits given data, and measures the error on a fifth of them that it holds out."""
-
-    def __init__(
-        self,
-        points: Tensor,
-        values: Tensor,
-        model: Model,
-        scheme: Scheme,
-        context: Context,
-    ) -> None:
-        # Copies of a point stay together: one in the fit would vouch for one that is held out.
-        distinct, index = points.unique(dim=0, return_inverse=True)
-        order = np.random.default_rng([context.seed, 1]).permutation(len(distinct))
-        held = torch.from_numpy(order < max(len(order) // 5, 2)).to(points.device)[index]
-        kept = ~held
-        scale = (float(values.abs().max()) if isinstance(model, TensorNetwork) else 0.0) or 1.0
-        self._held, self._total = (points[held], values[held] / scale), len(points)
-        super().__init__(model, Store(points[kept], values[kept], scale), scheme, context)
-
-    @property
-    def evaluations(self) -> int:
-        return self._total
-
-    def measure(self) -> float:
-        points, values = self._held
-        return _bound(
-            torch.ones_like(values), self.descent.model.values(points)[:, 0] - values, values
-        )
-
-    def prepare(self, error: float, bold: bool) -> None:
-        before = self.descent.model
-        super().prepare(error, bold)
-        for _ in range(4):  # too many unknowns would fit the sample and not the function
-            if 2 * self.descent.model.tangent().dimension <= len(self.store):
-                return
-            self.descent.model, error = before, 3 * error
-            super().prepare(error, False)
-        self.descent.model = before
-
-    def diagnosis(self) -> str:
-        return (
-            f"on the held-out fifth of the {self._total:,} data the error stopped falling. They "
-            f"are noisy or too few. Add data"
-        )
+        if self._missed_peak:
+            return MISSED_PEAK
+        return self._spent() if self.budget - self.evaluations < 20 else super().diagnosis()

@@ -3,7 +3,7 @@
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -23,7 +23,12 @@ _MARGIN = 0.85  # the share of the tolerance for descent; the rest is for conver
 
 
 def grown(
-    model: TensorNetwork, error: float, bold: bool, max_rank: int, rng: np.random.Generator
+    model: TensorNetwork,
+    error: float,
+    bold: bool,
+    max_rank: int,
+    max_sizes: Sequence[int],
+    rng: np.random.Generator,
 ) -> TensorNetwork:
     """With the ranks and degrees that a smaller relative ``error`` asks for.
 
@@ -41,8 +46,7 @@ def grown(
             rows = (tree.cores[k] @ factor).norm(dim=1).cpu().numpy()
             used = int(np.flatnonzero(rows > level).max(initial=0)) + 1
             more = 2 + sizes[axis] // 2 if bold else 2 + used // 6  # an even function skips one
-            largest = 48 if model.box.laws[axis] else 400
-            sizes[axis] = min((sizes[axis] if bold else used) + more, largest)
+            sizes[axis] = min((sizes[axis] if bold else used) + more, max_sizes[axis])
     return model.padded(ranks, sizes, rng)
 
 
@@ -55,10 +59,13 @@ class Growth(ABC):
         The most accurate model so far, and its measured error.
     history : History
         Its ``validation`` holds the measurements.
+    max_sizes : list of int
+        The most polynomials on each axis.
     """
 
     def __init__(self, descent: Descent, context: Context) -> None:
         self.descent, self.context = descent, context
+        self.max_sizes = [48 if law else 400 for law in descent.model.box.laws]
         self.history, self._start = History(stopped="converged"), time.perf_counter()
         self.best, self.error = descent.model, math.inf
 
@@ -74,7 +81,8 @@ class Growth(ABC):
         """Make the model and the data ready for a round, or raise ``AccuracyError``."""
         model, deadline = self.descent.model, self.context.deadline
         if isinstance(model, TensorNetwork):
-            model = grown(model, min(error, 1.0), bold, self.context.rank_limit, self.descent.rng)
+            limits = self.context.rank_limit, self.max_sizes
+            model = grown(model, min(error, 1.0), bold, *limits, self.descent.rng)
             dimension, times = model.tangent().dimension, self.history.seconds
             if dimension > MAX_DIMENSION:
                 raise AccuracyError(f"The network needs more than {MAX_DIMENSION:,} parameters.")

@@ -1,0 +1,119 @@
+"""Fields that come from results and from other fields."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+import sympy as sp
+import torch
+
+from tnpde.core.fields.base import Field, Values
+from tnpde.core.fields.cross import Request
+from tnpde.core.functions.function import Function
+from tnpde.core.functions.on_mesh import MeshFunction
+from tnpde.core.functions.separated import Separated
+from tnpde.core.spaces.box import Box
+
+
+class Stored(Field):
+    """A function that is in separated form already. It is taken to be exact."""
+
+    def __init__(self, function: Separated, box: Box, name: str) -> None:
+        self.function, self.box, self.name = replace(function.to("cpu"), error=0.0), box, name
+        self.axes, self.key = function.axes, id(self)
+
+    @property
+    def is_separable(self) -> bool:
+        return True
+
+    def sample(self, unit: np.ndarray, check: bool = True) -> np.ndarray:
+        self.evaluations += len(unit)
+        return self.function(torch.from_numpy(np.array(unit))).numpy()
+
+    def held(self, unit: Mapping[int, float]) -> Field:
+        function = self.function
+        for axis, x in unit.items():
+            function = function.fixed(axis, x)
+        return Stored(function, self.box, self.name)
+
+    def bound(self, box: Box, values: Values) -> Field:
+        return self if box == self.box else Stored(self.function, box, self.name)
+
+    def _separate(self, request: Request) -> Separated:
+        return self.function
+
+
+class MeshField(Field):
+    """A function on a mesh, with some coordinates held. It is taken to be exact."""
+
+    def __init__(
+        self, function: Function, box: Box, name: str, fixed: Mapping[int, float] | None = None
+    ) -> None:
+        self.function, self.box, self.name, self.fixed = function, box, name, dict(fixed or {})
+        self._columns = {box.axis(function.box.x[axis]): axis for axis in function.axes}
+        self.axes = tuple(sorted(self._columns.keys() - self.fixed.keys()))
+        self.key = (id(function), *self.fixed.items())
+
+    def sample(self, unit: np.ndarray, check: bool = True) -> np.ndarray:
+        function = self.function
+        assert isinstance(function, MeshFunction)
+        self.evaluations += len(unit)
+        points = np.tile(function.box.low, (len(unit), 1))
+        for axis, column in [*self.fixed.items(), *zip(self.axes, unit.T, strict=True)]:
+            if axis in self._columns:
+                x = self.box.from_unit(np.reshape(column, (-1, 1)), [axis])
+                points[:, self._columns[axis]] = x[:, 0]
+        inner = function.box.to_unit(points, function.train.log_weights)
+        function._check_inside(inner, 1e-11)
+        return function.at_unit(inner).cpu().double().numpy()
+
+    def held(self, unit: Mapping[int, float]) -> Field:
+        return MeshField(self.function, self.box, self.name, {**self.fixed, **unit})
+
+    def bound(self, box: Box, values: Values) -> Field:
+        return self if box == self.box else MeshField(self.function, box, self.name, self.fixed)
+
+    def _separate(self, request: Request) -> Separated:
+        return self._sampled(request)
+
+
+class Slope(Field):
+    """The derivative of a field along one axis."""
+
+    def __init__(self, field: Field, axis: int) -> None:
+        self.field, self.axis, self.key = field, axis, (field.key, axis)
+        self.box, self.name, self.axes = field.box, field.name, field.axes
+
+    def sample(self, unit: np.ndarray, check: bool = True) -> np.ndarray:
+        function = self.separated(Request(1e-9)).over(self.axes)
+        return function(torch.from_numpy(np.array(unit))).numpy()
+
+    def held(self, unit: Mapping[int, float]) -> Field:
+        return Stored(self.separated(Request()), self.box, self.name).held(unit)
+
+    def bound(self, box: Box, values: Values) -> Field:
+        return Slope(self.field.bound(box, values), self.axis)
+
+    @property
+    def free_symbols(self) -> set[sp.Symbol]:
+        return self.field.free_symbols
+
+    def rate(self, symbol: sp.Symbol) -> Field:
+        return Slope(self.field.rate(symbol), self.axis)
+
+    def check_smooth(self, symbol: sp.Symbol, values: Values, box: Box) -> None:
+        self.field.check_smooth(symbol, values, box)
+
+    def check_unchanged(self) -> None:
+        self.field.check_unchanged()
+
+    def _separate(self, request: Request) -> Separated:
+        function = self.field.separated(replace(request, tol=max(request.tol / 100, 1e-13)))
+        if function.jumps(self.axis):
+            raise ValueError(
+                f"{self.name} jumps along x{self.axis}, and this term needs its derivative. "
+                f"Write second derivatives in divergence form, with Term(outer=...)."
+            )
+        return function.derivative(self.axis).scaled(1 / self.box.lengths[self.axis]).trimmed()

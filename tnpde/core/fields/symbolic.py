@@ -1,0 +1,102 @@
+"""Fields that are SymPy expressions."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+import sympy as sp
+
+from tnpde.core.context import check_time
+from tnpde.core.fields import expressions, jumps
+from tnpde.core.fields.base import Field, Values
+from tnpde.core.fields.cross import Request
+from tnpde.core.fields.separation import Separator
+from tnpde.core.functions.separated import Separated
+from tnpde.core.spaces.box import Box
+
+
+class Expression(Field):
+    """A number, or a SymPy expression in the box's symbols."""
+
+    def __init__(self, expr: sp.Expr, box: Box, name: str) -> None:
+        self.expr, self.box, self.name, self.key = expr, box, name, expr
+        symbols = expr.free_symbols
+        self._free_symbols = {symbol for symbol in symbols if symbol not in box.axis_of}
+        self.axes = tuple(sorted(box.axis_of[s] for s in symbols if s in box.axis_of))
+        if not symbols and not (expr.is_extended_real and expr.is_finite):
+            self.sample(np.empty((1, 0)))
+
+    @property
+    def is_zero(self) -> bool:
+        return bool(self.expr.is_Number and self.expr.is_zero)
+
+    @property
+    def is_separable(self) -> bool:
+        self.check_symbols()
+        return Separator(self.box, self._sample, Request()).separable(self.expr)
+
+    def sample(self, unit: np.ndarray, check: bool = True) -> np.ndarray:
+        return self._sample(self.expr, self.axes, unit, check)
+
+    def _sample(
+        self, expr: sp.Basic, axes: tuple[int, ...], unit: np.ndarray, check: bool = True
+    ) -> np.ndarray:
+        self.check_symbols()
+        check_time()
+        self.evaluations += len(unit) * (expr is self.expr)
+        points = self.box.from_unit(unit, axes)
+        columns = {self.box.x[axis]: column for axis, column in zip(axes, points.T, strict=True)}
+        values = np.asarray(expressions.evaluate(expr, columns), dtype=np.float64)
+        values = np.broadcast_to(values, len(unit))
+        if not check or np.isfinite(values).all():
+            return values
+        return self._checked(values, axes, points, "complex" if expr.has(sp.I) else "NaN")
+
+    def switches(self) -> list[tuple[Field, bool]]:
+        space = {self.box.x[axis] for axis in self.box.space}
+        return [
+            (Expression(level, self.box, self.name), is_jump)
+            for level, is_jump in expressions.switches(self.expr)
+            if set() < level.free_symbols <= space
+        ]
+
+    def addends(self) -> list[Field]:
+        terms = Separator(self.box, self._sample, Request()).one_axis_terms(self.expr)
+        return [Expression(term, self.box, self.name) for term in terms]
+
+    @property
+    def free_symbols(self) -> set[sp.Symbol]:
+        return self._free_symbols
+
+    def bound(self, box: Box, values: Values) -> Field:
+        numbers = {
+            symbol: exact_number(values[symbol]) for symbol in self.free_symbols & values.keys()
+        }
+        if box == self.box and not numbers:
+            return self
+        return Expression(self.expr.xreplace(numbers), box, self.name)
+
+    def check_smooth(self, symbol: sp.Symbol, values: Values, box: Box) -> None:
+        if symbol in self.free_symbols:
+            jumps.check_fixed(self.expr, symbol, values, box, self.name)
+
+    def rate(self, symbol: sp.Symbol) -> Field:
+        return Expression(jumps.derivative(self.expr, symbol), self.box, self.name)
+
+    def held(self, unit: Mapping[int, float]) -> Field:
+        (point,) = self.box.from_unit(np.array([list(unit.values())]), list(unit)).tolist()
+        numbers = {self.box.x[axis]: exact_number(x) for axis, x in zip(unit, point, strict=True)}
+        return Expression(self.expr.xreplace(numbers), self.box, self.name)
+
+    def hints(self, thorough: bool = False) -> np.ndarray:
+        return Separator(self.box, self._sample, Request()).hints(self.expr, thorough)
+
+    def _separate(self, request: Request) -> Separated:
+        self.check_symbols()
+        return Separator(self.box, self._sample, request)(self.expr)
+
+
+def exact_number(value: float) -> sp.Expr:
+    """Whole numbers stay exact, so that SymPy knows ``sin(π x)`` to vanish at them."""
+    return sp.Integer(value) if value.is_integer() else sp.Float(value)
