@@ -1,5 +1,6 @@
 """Random problems with known solutions, to check that ``tol`` holds."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -7,7 +8,11 @@ import scipy.stats as stats
 import sympy as sp
 
 import tnpde as tn
+from benchmarks.catalogue.bricks import Brick, Side
+from benchmarks.catalogue.closed_forms import closed_form
+from benchmarks.catalogue.heat import Step, steady, superposed
 from benchmarks.catalogue.references import flux, manufactured, numeric, torsion, true_error
+from benchmarks.catalogue.trials import Reference, eigenproblem, stationary, transient
 
 
 class Case(NamedTuple):
@@ -17,6 +22,9 @@ class Case(NamedTuple):
     tol: float
     label: str
     times: tuple = ()
+    periodic: tuple = ()
+    laws: tuple = ()
+    reference: object = None  # builds the Reference, where ``exact`` is not an expression
 
 
 KINDS = ("linear", "random", "time", "semilinear", "eigen")
@@ -37,7 +45,8 @@ def checked(case, **options):
         trajectory = tn.evolve(case.pde, initial, case.times[0], case.source, case.tol, **options)
         pairs = ((trajectory.at(time), case.exact.subs(tn.t, time)) for time in case.times)
         return max(
-            ((u.error_estimate, true_error(u, exact)) for u, exact in pairs), key=lambda own: own[1]
+            ((u.error_estimate, true_error(u, exact)) for u, exact in pairs),
+            key=lambda pair: pair[1],
         )
     u = tn.solve(case.pde, case.source, case.tol, **options)
     return u.error_estimate, true_error(u, case.exact)
@@ -64,7 +73,8 @@ def generated(seed, family="linear"):
         reaction = rate * 10 ** rng.uniform(-1, 6) * (rng.random() < 0.6)
         solution = torsion(box, diffusion, reaction)
         pde = tn.PDE(box, list(diffusion), reaction=reaction)
-        return Case(pde, amplitude, lambda p: amplitude * solution(p), tol, f"d={dim} torsion")
+        case = Case(pde, amplitude, lambda p: amplitude * solution(p), tol, f"d={dim} torsion")
+        return case._replace(reference=partial(_torsion, box, diffusion, reaction, amplitude))
 
     unit = [(x - a) / b for x, a, b in zip(box.x, lows, lengths, strict=True)]
     kinds = (
@@ -89,12 +99,13 @@ def generated(seed, family="linear"):
     if "D" in kinds and rng.random() < 0.5:
         reaction = 0 if rng.random() < 0.6 else -rate * rng.uniform(1, 60)
 
-    extras, times, extra_source = {}, (), 0
+    extras, times, extra_source, laws = {}, (), 0, ()
     if not linear and sp.sympify(reaction).is_negative:
         reaction = -reaction  # so that the solution is stable, and the only one
     if family == "random":
         laws = [stats.uniform(-1, 2), stats.norm(), stats.beta(2, 0.7), stats.gamma(3, scale=0.3)]
-        extras["parameters"] = tn.Parameters([laws[k] for k in rng.integers(4, size=2)])
+        laws = [laws[k] for k in rng.integers(4, size=2)]
+        extras["parameters"] = tn.Parameters(laws)
         a, b = extras["parameters"].symbols
         u = u * sp.cos(a * z[0] / 2) + amplitude * b * z[-1]
         diffusion = np.multiply(diffusion, 1.5 + sp.sin(a + b) * z[0])
@@ -131,7 +142,47 @@ def generated(seed, family="linear"):
     label = f"d={dim} {shape} {operator} {''.join(kinds)}"
     label += " advection" * bool(advection) + " callable" * opaque
     pde = tn.PDE(box, diffusion, advection, reaction, bc, **extras)
-    return Case(pde, numeric(source, box) if opaque else source, u, tol, label, times)
+    periodic = tuple(axis for axis, kind in enumerate(kinds) if kind == "P")
+    source = numeric(source, box) if opaque else source
+    return Case(pde, source, u, tol, label, times, periodic, tuple(laws))
+
+
+def trial(seed, family):
+    """The same problem, with the references for its readings."""
+    case = generated(seed, family)
+
+    def reference(exact):
+        return closed_form(exact, case.pde.box, case.periodic, case.laws)
+
+    if case.source is None:
+        return eigenproblem(case.label, case.tol, case.pde, case.reference())
+    if case.times:
+        references = {time: reference(case.exact.subs(tn.t, time)) for time in case.times}
+        initial = case.exact.subs(tn.t, 0)
+        return transient(case.label, case.tol, case.pde, initial, case.source, references)
+    known = case.reference() if case.reference else reference(case.exact)
+    return stationary(case.label, case.tol, case.pde, case.source, known)
+
+
+def _torsion(box, diffusion, reaction, amplitude):
+    brick = Brick([Side((i,), "DD", box.lengths[i], diffusion[i]) for i in range(box.dim)])
+    known = superposed(brick, [steady(brick, [Step()] * box.dim, amplitude, reaction)], reaction)
+    probes = {name: (box.low + point, value) for name, (point, value) in known.probes.items()}
+    return known._replace(points=box.low + known.points, probes=probes)
+
+
+def _ground_state(box, precision, eigenvalues):
+    """The normalised ``exp(-x·Px/2)``, sampled with a normal density that is wider than it."""
+    dim, log_determinant = box.dim, np.linalg.slogdet(precision)[1]
+    normal = np.random.default_rng(0).standard_normal((4000, dim)) * np.sqrt(2)
+    points = np.linalg.solve(np.linalg.cholesky(precision).T, normal.T).T
+    inside = (abs(points) < box.high).all(1)
+    points, squares = points[inside], (normal[inside] ** 2).sum(1)
+    peak = np.exp(log_determinant / 4) / np.pi ** (dim / 4)
+    integral = (4 * np.pi) ** (dim / 4) / np.exp(log_determinant / 4)
+    values, probes = peak * np.exp(-squares / 2), {"peak": (np.zeros(dim), peak)}
+    roots = np.exp(squares / 8)
+    return Reference(points, roots, values, probes, integral, integral, eigenvalues=eigenvalues)
 
 
 def _oscillators(rng):
@@ -154,7 +205,8 @@ def _oscillators(rng):
         box, stiffness, reaction=stiffness / length**2 * potential, bc=kinds[rng.integers(2)]
     )
     ground = np.zeros((1, dim)), sp.exp(-(x @ root @ x) / 2)
-    return Case(pde, None, (values, ground), 10.0 ** -int(rng.integers(3, 8)), f"d={dim} k={k}")
+    case = Case(pde, None, (values, ground), 10.0 ** -int(rng.integers(3, 8)), f"d={dim} k={k}")
+    return case._replace(reference=partial(_ground_state, box, root / length**2, values))
 
 
 def _factor(rng, s, sharp):
@@ -175,7 +227,7 @@ def _solution(rng, z):
     sharp = rng.random(dim) < (0.5 if dim <= 3 else 1 / dim)
 
     def factors():
-        return [_factor(rng, s, own) for s, own in zip(z, sharp, strict=True)]
+        return [_factor(rng, s, is_sharp) for s, is_sharp in zip(z, sharp, strict=True)]
 
     if shape == "ridge":
         line = sp.Add(*(rng.uniform(0.2, 1) * s for s in z))

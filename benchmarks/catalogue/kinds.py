@@ -1,0 +1,44 @@
+"""Every kind of generated problem, and how many of each the sweep draws."""
+
+import zlib
+
+import numpy as np
+
+from benchmarks.catalogue import generated
+from benchmarks.catalogue import generated_contrasts as contrasts
+from benchmarks.catalogue import generated_fits as fits
+from benchmarks.catalogue import generated_high as high
+from benchmarks.catalogue import generated_local as local
+from benchmarks.catalogue import generated_meshes as meshes
+
+GENERATORS = {
+    "mesh": (meshes.steady, 70),
+    "mesh-eigen": (meshes.eigen, 35),
+    "mesh-time": (meshes.in_time, 30),
+    "mesh-random": (meshes.with_parameters, 30),
+    "mesh-random-time": (meshes.in_time_with_parameters, 20),
+    "fit-expression": (fits.peaked_expression, 25),
+    "fit-callable": (fits.callable_target, 25),
+    "fit-scattered": (fits.scattered_data, 25),
+    "fit-gridded": (fits.gridded_data, 25),
+    "layers": (contrasts.layers, 55),
+    "barrier": (contrasts.barrier, 45),
+    "turning-point": (contrasts.turning_point, 30),
+    "degenerate": (contrasts.degenerate, 35),
+    "local-space": (local.in_space, 50),
+    "local-time": (local.in_time, 30),
+    "high-torsion": (high.torsion, 35),
+    "high-source": (high.gaussian_source, 25),
+    "high-time": (high.heat_flow, 25),
+    "high-coupled": (high.coupled, 10),
+}
+COUNTS = {"linear": 240, "random": 40, "time": 50, "semilinear": 30, "eigen": 40} | {
+    kind: count for kind, (_, count) in GENERATORS.items()
+}
+
+
+def drawn(kind, seed):
+    """The ``Trial`` of that kind and seed."""
+    if kind in generated.KINDS:
+        return generated.trial(seed, kind)
+    return GENERATORS[kind][0](np.random.default_rng([seed, zlib.crc32(kind.encode())]))
