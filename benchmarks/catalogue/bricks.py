@@ -50,8 +50,7 @@ class Brick:
         else:
             self.domain, self.label = tn.Box([(0, b) for b in self.lengths]), f"box d={self.dim}"
         self.label += " " + "-".join(side.ends for side in sides)
-        x = self.rotation @ np.array(self.domain.x) if angle else self.domain.x
-        self.unit = [s if b == 1 else s / b for s, b in zip(x, self.lengths.tolist(), strict=True)]
+        self.x = self.rotation @ np.array(self.domain.x) if angle else self.domain.x
 
     @property
     def lowest(self):
@@ -73,10 +72,11 @@ class Brick:
         diffusion = diffusion[0] if len(set(diffusion)) == 1 else diffusion
         return tn.PDE(self.domain, diffusion, reaction=reaction, bc=bc, **options)
 
-    def product(self, profiles):
+    def product(self, profiles, height=1):
         """The expression of a product that has one profile for each side."""
         pairs = zip(self.sides, profiles, strict=True)
-        return sp.Mul(*(f.expression([self.unit[i] for i in side.axes]) for side, f in pairs))
+        factors = (f.expression([self.x[i] for i in side.axes], side.length) for side, f in pairs)
+        return sp.Mul(height, *factors)
 
     def _mesh(self, rng):
         import skfem

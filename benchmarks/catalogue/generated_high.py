@@ -98,9 +98,10 @@ def _mixture(rng):
     """
     length = rng.uniform(3, 7)
     brick, count, mixture = _brick(rng, length), int(rng.choice([1, 2, 2, 3])), []
+    count = min(count, max(1, 600 // brick.dim))  # SymPy takes seconds for a thousand terms
     for share in rng.dirichlet([4] * count):
         deviation = np.exp(rng.uniform(-1, 1) * min(0.3, 30 / brick.dim)) / np.sqrt(2 * np.pi)
         profiles = [Bell(rng.uniform(0.35, 0.65), deviation / length) for _ in brick.sides]
         mixture.append((profiles, share / (np.sqrt(2 * np.pi) * deviation) ** brick.dim))
-    density = sp.Add(*(height * brick.product(profiles) for profiles, height in mixture))
+    density = sp.Add(*(brick.product(profiles, height) for profiles, height in mixture))
     return brick, mixture, density, f"{brick.label} mixture of {count}"

@@ -35,10 +35,10 @@ class Step(NamedTuple):
     def features(self):
         return [(end, self.width / 100) for end in self]
 
-    def expression(self, coordinates):
+    def expression(self, coordinates, length):
         if self.width == 1:
             return sp.S.One
-        inside = sp.And(*((s > self.low) & (s < self.high) for s in coordinates))
+        inside = sp.And(*((x > length * self.low) & (x < length * self.high) for x in coordinates))
         return sp.Piecewise((1, inside), (0, True))
 
     def spread(self, t, s):
@@ -56,9 +56,9 @@ class Bell(NamedTuple):
     def features(self):
         return [(self.centre, self.width / 2)]
 
-    def expression(self, coordinates):
-        squares = sp.Add(*((s - self.centre) ** 2 for s in coordinates))
-        return sp.exp(-squares / (2 * self.width**2))
+    def expression(self, coordinates, length):
+        centre, rate = length * self.centre, -0.5 / (length * self.width) ** 2
+        return sp.exp(sp.Add(*(rate * (x - centre) ** 2 for x in coordinates)))
 
     def spread(self, t, s):
         """The heat flow on the whole line."""
