@@ -30,7 +30,9 @@ def chain(sizes, seed, coupling=1.0, skew=0.0):
     sites = range(len(sizes))
     terms = [ProductTerm(1.0, k, {k: (k, "stiffness")}) for k in sites]
     if coupling:
-        terms += [ProductTerm(coupling, k, {j: (j, "coupling") for j in (k - 1, k)}) for k in sites[1:]]
+        terms += [
+            ProductTerm(coupling, k, {j: (j, "coupling") for j in (k - 1, k)}) for k in sites[1:]
+        ]
 
     def dense(term):
         factors = (matrices.get(term.labels.get(k), np.eye(n)) for k, n in enumerate(sizes))

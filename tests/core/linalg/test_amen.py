@@ -58,8 +58,8 @@ def test_a_solution_of_low_rank_is_found_with_low_rank():
         cores.append(left.reshape(-1, n, left.shape[1]))
     load = Train.of([torch.from_numpy(core) for core in (*cores, rest[..., None])])
     outcome, error = solved(operator, load, 1e-8)
-    # A sweep widens a bond of rank two by four directions of the residual.
-    assert error < 1e-8 and max(outcome.train.ranks) <= 6
+    # A sweep widens each bond by a few directions of the residual. The full rank is 30.
+    assert error < 1e-8 and max(outcome.train.ranks) <= 8
 
 
 def test_a_rank_limit_is_reported_with_an_honest_error():

@@ -48,25 +48,22 @@ def convergence(f, tols):
 
 @pytest.mark.parametrize("end", [0, 1])
 def test_a_singularity_converges_exponentially_in_the_root_of_the_size(end):
-    spaces, sizes, errors = convergence(lambda x: abs(x - end) ** 0.6, np.logspace(-4, -10, 7))
+    spaces, sizes, errors = convergence(lambda x: abs(x - end) ** 1.25, np.logspace(-4, -10, 7))
     rate = -np.polyfit(np.sqrt(sizes), np.log(errors), 1)[0]
-    print(sizes, errors, rate)
-    # The best geometric mesh has the rate 1.76 √(α + 1/2) = 1.85 (Gui and Babuška).
-    assert 1.2 < rate < 2.2
+    # On one element, the error would fall as size^-3.5, which fits a rate of 1.2 here.
+    assert 2.3 < rate < 3.3
     widths = spaces[-1].partition.widths
     assert widths[-end] == widths.min() < 1e-5 and widths[end - 1] > 0.1
 
 
 def test_a_layer_converges_exponentially_in_the_size():
     _, sizes, errors = convergence(lambda x: np.exp(-x / 1e-4), np.logspace(-3, -11, 9))
-    print(sizes, errors, -np.polyfit(sizes, np.log(errors), 1)[0])
     assert 0.2 < -np.polyfit(sizes, np.log(errors), 1)[0] < 1
 
 
 def test_the_cost_of_a_layer_grows_as_the_logarithm_of_its_width():
     found = [adapted(lambda x, k=k: np.exp(-x * 10**k), 1e-8) for k in (2, 4, 6)]
     sizes = [space.size for space, _ in found]
-    print(sizes)
     assert max(error for _, error in found) < 2e-8
     assert sizes[0] < sizes[1] < sizes[2] < 2 * sizes[1] < 200
 

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 import tnpde as tn
 from benchmarks.catalogue.stationary import cube
+from tests.support.problems import leaning_bubble
 from tnpde.core.fields.field import as_field
 
 BOX, (x, y) = cube(2)
@@ -117,7 +118,7 @@ def test_a_contraction_never_waits_for_the_host():
 
 @pytest.mark.parametrize("optimizer", [None, tn.GaussNewton(), tn.NaturalGradient()])
 def test_float32_trains(optimizer):
-    problem = tn.problems.bubble()
+    problem = leaning_bubble()
     model = tn.DecGreenNetTT(BOX).float()
     tn.train(model, problem.pde, [problem.source], method=tn.Training(optimizer, steps=25))
     assert model(POINTS, problem.source).dtype == torch.float32

@@ -8,6 +8,7 @@ import torch
 import tnpde as tn
 from benchmarks.catalogue import uncertain
 from benchmarks.catalogue.uncertain import field_error, sampled_error
+from tests.support.problems import leaning_bubble
 
 CUBE = tn.Box([(0, 1)] * 5)
 RIDGE = 1 / (1 + sp.Add(*CUBE.x))
@@ -58,7 +59,9 @@ def test_data_are_fitted_down_to_their_noise_and_no_further():
     assert sampled_error(u, RIDGE, CUBE) < 5e-3
     with pytest.raises(tn.AccuracyError, match="held-out") as caught:
         tn.fit((points, values), CUBE, 1e-4)
-    assert 1e-3 < caught.value.best.error_estimate < 5e-3
+    best = caught.value.best
+    assert sampled_error(best, RIDGE, CUBE) < best.error_estimate
+    assert 1e-3 < best.error_estimate < 5e-3  # the noise is part of it
 
 
 def test_what_cannot_be_fitted_raises():
@@ -94,7 +97,7 @@ def test_the_sampled_energy_with_random_boundary_data(domain):
 
 @pytest.mark.parametrize(("loss", "error"), [(tn.Residual(), 1e-3), (tn.Energy(), 3e-2)])
 def test_natural_gradient_trains_a_green_s_function(loss, error):
-    problem = tn.problems.bubble()
+    problem = leaning_bubble()
     model = tn.DecGreenNetTT(problem.pde)
     method = tn.Training(tn.NaturalGradient(), loss, steps=60)
     history = tn.train(model, problem.pde, [problem.source], method=method)

@@ -7,7 +7,7 @@ from tensorly.tt_matrix import TTMatrix
 
 import tnpde as tn
 from benchmarks.catalogue.families import waves
-from benchmarks.catalogue.references import product_error, true_error
+from benchmarks.catalogue.references import product_error, torsion, true_error
 from benchmarks.catalogue.stationary import cube
 
 BOX, (x, y, z) = cube(3)
@@ -40,7 +40,7 @@ def test_with_boundary_data_it_is_affine():
 def test_a_failure_in_a_list_loses_nothing():
     with pytest.raises(tn.AccuracyError, match="Source 1") as caught:
         tn.green(tn.PDE(BOX))([1, sp.sin(1e6 * x), 1])
-    assert caught.value.best[0].error_estimate < 1e-6
+    assert true_error(caught.value.best[0], torsion(BOX)) < 1e-6
 
 
 @pytest.mark.parametrize("advection", [None, [3, -1, 0]])
@@ -76,6 +76,7 @@ def test_a_method_of_ones_own():
             solve = tn.Galerkin().prepare(pde, tol / 2, device, seed)
             return lambda source, report: solve(source, report).with_estimate(tol)
 
-    assert tn.solve(tn.PDE(BOX), 1, 1e-3, method=Twice()).error_estimate == 1e-3
+    u = tn.solve(tn.PDE(BOX), 1, 1e-3, method=Twice())
+    assert true_error(u, torsion(BOX)) < u.error_estimate == 1e-3
     with pytest.raises(TypeError, match="method must be"):
         tn.solve(tn.PDE(BOX), 1, method="galerkin")

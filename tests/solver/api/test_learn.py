@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 
 import tnpde as tn
 from benchmarks.catalogue.comparisons import reaction_diffusion
-from benchmarks.catalogue.families import moving_peaks, widening_peaks
+from benchmarks.catalogue.families import moving_peaks, peak, widening_peaks
 from benchmarks.catalogue.references import flux, numeric, true_error
 from benchmarks.catalogue.solvers import distance
 from benchmarks.catalogue.stationary import cube, made
@@ -40,9 +40,13 @@ def test_unseen_members_are_solved_and_strangers_refused():
     for source, exact in family.unseen[:3]:
         assert true_error(G(source), exact, 500) < family.tol
     assert same(G, source)
+    centres = np.linspace(0.35, 0.65, 8) + 1e-3 * np.eye(8)[0]  # the family's, with one moved
+    stranger, exact = peak(family.pde.domain, 10, centres)
     with pytest.raises(tn.AccuracyError, match="outside the family") as caught:
-        G(source * (1 + family.pde.domain.x[0] / 50))
-    assert family.tol < caught.value.best.error_estimate < 0.01
+        G(stranger)
+    best = caught.value.best
+    assert family.tol < true_error(best, exact, 500) < 0.01
+    assert family.tol < best.error_estimate < 0.01
 
 
 def test_a_family_of_high_rank():

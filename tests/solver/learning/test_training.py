@@ -9,8 +9,9 @@ from sympy import cos, pi, sin
 import tnpde as tn
 from benchmarks.catalogue.references import flux, numeric
 from benchmarks.catalogue.stationary import cube, made
+from tests.support.problems import leaning_bubble
 
-BUBBLE = tn.problems.bubble()
+BUBBLE = leaning_bubble()
 BOX = BUBBLE.pde.domain
 x, y = BOX.x
 ADAM = partial(torch.optim.Adam, lr=0.01)
@@ -38,9 +39,10 @@ def test_gauss_newton_trains_every_model(build):
 
 
 def test_the_papers_dense_trunk_and_penalty_reach_four_digits():
+    plain = tn.problems.bubble()  # without a boundary factor, this too takes the hidden layers
     model = tn.DecGreenNetTT(BOX, trunk=[16, 16], boundary="penalty")
-    tn.train(model, BUBBLE.pde, [BUBBLE.source])
-    assert error(model) < 1e-4
+    tn.train(model, plain.pde, [plain.source])
+    assert error(model, plain.source, plain.solution) < 1e-4
 
 
 @pytest.mark.parametrize("loss", [tn.Residual(), tn.Energy()])

@@ -8,6 +8,7 @@ import torch
 
 import tnpde as tn
 from benchmarks.catalogue import uncertain
+from benchmarks.catalogue.references import manufactured
 from benchmarks.catalogue.uncertain import field_error, sampled_error
 
 NAMES = {"left": lambda p: p[0] == -1, "rest": lambda p: p[0] > -1}
@@ -111,7 +112,10 @@ def test_a_solution_is_a_function_like_any_other():
 
 
 def test_fields_matter_only_inside_the_mesh():
-    assert tn.solve(tn.PDE(ELL, 1.5 - x - y), sp.sqrt(1.1 - x - y), 1e-3).error_estimate < 1e-3
+    exact, diffusion = (1.1 - x - y) ** sp.Rational(5, 2), 1.5 - x - y
+    pde = tn.PDE(ELL, diffusion, bc=tn.Dirichlet(exact))
+    u = tn.solve(pde, manufactured(ELL, exact, diffusion), 1e-3)
+    assert sampled_error(u, exact, ELL) < 1e-3
     with pytest.raises(ValueError, match="positive"):
         tn.PDE(ELL, 0.9 - x - y)
 

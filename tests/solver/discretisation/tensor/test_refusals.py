@@ -7,7 +7,7 @@ import torch
 
 import tnpde as tn
 from benchmarks.catalogue.references import torsion, true_error
-from benchmarks.catalogue.stationary import coupled_operator, cube
+from benchmarks.catalogue.stationary import coupled_operator, cube, made
 
 
 def refusal(message, pde, source, tol=1e-6, **limits):
@@ -62,9 +62,12 @@ def test_a_tolerance_below_rounding_error_leaves_the_best_result():
 @pytest.mark.parametrize("coupled", [False, True])
 def test_the_rank_limit(coupled):
     box, x = cube(5)
-    pde = tn.PDE(box, **coupled_operator(x)) if coupled else tn.PDE(box)
-    best = refusal(r"bond \d reached max_rank=2", pde, 1, max_rank=2)
-    assert best.error_estimate > 1e-6
+    pde, source, exact = tn.PDE(box), 1, torsion(box)
+    if coupled:
+        exact = sum(sp.Mul(*(sp.sin(k * sp.pi * s) for s in x)) / k**3 for k in range(1, 5))
+        pde, source, *_ = made(box, exact, **coupled_operator(x))
+    best = refusal(r"bond \d reached max_rank=2", pde, source, max_rank=2)
+    assert 1e-6 < true_error(best, exact) < 2 * best.error_estimate
 
 
 def test_the_memory_limit(monkeypatch):
