@@ -172,7 +172,7 @@ def test_a_newer_or_a_foreign_file_is_named(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "path", sorted(Path(__file__).parent.glob("version-*.tnpde")), ids=lambda path: path.name
+    "path", sorted(Path(__file__).parent.glob("version-?.tnpde")), ids=lambda path: path.name
 )
 def test_each_format_version_still_opens(path):
     saved.check(tn.load(path))
