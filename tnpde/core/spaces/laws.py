@@ -2,17 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+import warnings
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.linalg
+from numpy.polynomial.legendre import legvander
 from scipy.special import roots_legendre
 
 TAIL = 1e-30  # the probability that is cut from each unbounded end
 _NODES = 32
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """SciPy warns as it evaluates far tails. Its values there are checked instead."""
+    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+        yield
 
 
 class Recurrence(NamedTuple):
@@ -40,7 +50,7 @@ class Law:
 
     key: Hashable
     distribution: Any = field(compare=False)
-    span: tuple[float, float] = field(compare=False)
+    span: tuple[float, float]
 
     @property
     def unbounded(self) -> tuple[bool, bool]:
@@ -66,25 +76,30 @@ class Law:
         return [middle + sign * step for sign, room in heavy for step in steps if step < room / 2]
 
     def _outer(self, x: Any) -> Any:
-        return self.span[0] + (self.span[1] - self.span[0]) * x
+        # The end must be hit exactly: beside a pole, the last digit holds much of the probability.
+        return np.where(x == 1, self.span[1], self.span[0] + (self.span[1] - self.span[0]) * x)
 
     def density(self, x: np.ndarray) -> np.ndarray:
-        with np.errstate(all="ignore"):
+        with quietly():
             values = self.distribution.pdf(self._outer(x)) * (self.span[1] - self.span[0])
         return np.nan_to_num(values, posinf=0.0)
 
     def cdf(self, x: Any) -> np.ndarray:
-        return self.distribution.cdf(self._outer(x))
+        with quietly():
+            return self.distribution.cdf(self._outer(x))
 
     def quantile(self, share: Any) -> np.ndarray:
-        outer = self.distribution.ppf(share)
+        with quietly():
+            outer = self.distribution.ppf(share)
         return np.clip((outer - self.span[0]) / (self.span[1] - self.span[0]), 0, 1)
 
     def mass(self, low: Any, high: Any) -> np.ndarray:
         """The probability of intervals, from the nearer tail so that small ones keep digits."""
-        below, above = self.cdf(high), self.distribution.sf(self._outer(low))
-        upper = above - self.distribution.sf(self._outer(high))
-        return np.where(below < above, below - self.cdf(low), upper)
+        ends = np.array([low, high])
+        with quietly():
+            below, above = self.cdf(ends), self.distribution.sf(self._outer(ends))
+            masses = np.where(below[1] < above[0], below[1] - below[0], above[0] - above[1])
+        return np.fmax(masses, 0)
 
     def recurrence(self, low: float, high: float, count: int) -> Recurrence:
         """At least ``count`` polynomials on an element."""
@@ -97,34 +112,50 @@ class Law:
 
 @lru_cache(maxsize=4096)
 def _gauss(law: Law, low: float, high: float, count: int) -> tuple[np.ndarray, np.ndarray]:
-    own = law.recurrence(low, high, count)
-    nodes = scipy.linalg.eigvalsh_tridiagonal(own.a[:count], own.b[1:count])
+    recurrence = law.recurrence(low, high, count)
+    nodes = scipy.linalg.eigvalsh_tridiagonal(recurrence.a[:count], recurrence.b[1:count])
     # The Christoffel function gives the tiny weights of a tail to full relative accuracy.
-    return nodes, 1 / np.square(own.values(nodes, count)).sum(1)
+    return nodes, 1 / np.square(recurrence.values(nodes, count)).sum(1)
 
 
 @cache
-def _reference() -> tuple[np.ndarray, np.ndarray]:
+def _reference() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Gauss nodes and weights on (0, 1), and the map from values there to values at 0 and 1."""
     nodes, weights = roots_legendre(_NODES)
-    return (nodes + 1) / 2, weights / 2
+    to_ends = np.linalg.solve(legvander(nodes, _NODES - 1).T, legvander([-1, 1], _NODES - 1).T)
+    return (nodes + 1) / 2, weights / 2, to_ends
 
 
 def _discretised(law: Law, low: float, high: float, cells: int) -> tuple[np.ndarray, np.ndarray]:
-    """A composite Gauss rule for the law on an element. A cell whose weights miss its exact
-    probability holds a kink or a pole of the density, and is halved."""
+    """A composite Gauss rule for the law on an element.
+
+    A cell whose weights miss its probability holds a jump, a kink or a pole of the density. Its
+    weights are rescaled, which leaves an error of the miss times the width in the moments. It is
+    halved until that is negligible.
+    """
     even = low + (high - low) * (1 - np.cos(np.linspace(0, np.pi, cells + 1))) / 2
-    edges = np.r_[even, law.quantile(np.linspace(0, 1, 33)), 2.0 ** -np.arange(1, 24)]
+    bins = (getattr(law.distribution.dist, "_hbins", law.span[0]) - law.span[0]) / np.ptp(law.span)
+    edges = np.r_[even, law.quantile(np.linspace(0, 1, 33)), 2.0 ** -np.arange(1, 24), bins, high]
     edges = np.unique(edges.clip(low, high))
     starts, ends, total = edges[:-1], edges[1:], float(law.mass(low, high))
-    nodes, weights = [], []
+    unit_nodes, unit_weights, to_ends = _reference()
+    nodes, weights, negligible = [], [], 1e-20 * total * (high - low)
     while len(starts):
-        x = starts[:, None] + (ends - starts)[:, None] * _reference()[0]
-        w = law.density(x) * (ends - starts)[:, None] * _reference()[1]
-        exact = law.mass(starts, ends)
-        wrong = abs(w.sum(1) - exact) > 1e-15 * total + 1e-13 * exact
-        halve = wrong & (ends - starts > 1e-14) & (wrong.sum() < 64)
-        last = wrong & (ends - starts <= 1e-14)
-        w[last] = exact[last, None] * _reference()[1]
+        widths, masses = ends - starts, law.mass(starts, ends)
+        x = starts[:, None] + widths[:, None] * unit_nodes
+        density = law.density(x)
+        w = density * widths[:, None] * unit_weights
+        miss = abs(w.sum(1) - masses)
+        # Where the density is smooth, a small miss is the cdf's: SciPy may only approximate it.
+        rough = abs(density @ to_ends - law.density(np.c_[starts, ends])).max(1)
+        trusted = (rough <= 1e-9 * density.max(1)) & (miss < 1e-5)
+        wrong = ~trusted & (miss > 1e-15 * total + 1e-13 * masses)
+        w[wrong] += 1e-250 * unit_weights
+        w[wrong] *= (masses[wrong] / w[wrong].sum(1))[:, None]
+        # What hundreds of cells miss alike is noise, which halving does not remove.
+        errors = wrong * miss * widths
+        negligible = np.sort(errors)[:-256].max(initial=negligible)
+        halve = (errors > negligible) & (widths > 1e-14)
         nodes.append(x[~halve].ravel())
         weights.append(w[~halve].ravel())
         middles = (starts + ends)[halve] / 2
@@ -137,6 +168,12 @@ def _lanczos(law: Law, low: float, high: float, count: int) -> Recurrence:
     """The Stieltjes procedure on a discretised law. It serves any law and any element, where the
     classical formulas serve a few laws on their whole support."""
     nodes, weights = _discretised(law, low, high, count)
+    if high - low == 1 and not abs(weights.sum() - 1) < 1e-8:
+        raise ValueError(
+            f"The pdf and the cdf of the law {law.distribution.dist.name} disagree: together they "
+            f"give it the probability {weights.sum():.9f}. Give it an exact cdf, or write it as a "
+            f"function of a uniform parameter."
+        )
     weights = weights + 1e-250 / len(weights)  # an element may lie where the law has no mass
     centre = weights @ nodes / weights.sum()
     a, b, basis = np.zeros(count), np.zeros(count + 1), np.zeros((count + 1, len(nodes)))
@@ -167,6 +204,6 @@ def shares(laws: Laws, points: np.ndarray) -> np.ndarray:
 def _by_column(laws: Laws, points: np.ndarray, change: Any) -> np.ndarray:
     result = points.copy() if any(laws) else points
     for law in filter(None, set(laws)):
-        columns = [k for k, own in enumerate(laws) if own == law]
+        columns = [k for k, other in enumerate(laws) if other == law]
         result[:, columns] = change(law, points[:, columns])
     return result
