@@ -27,7 +27,10 @@ def mapped_rule(corners: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray
     """Nodes ``(E, q, d)`` and weights ``(E, q)`` on simplices with corners ``(E, k + 1, d)``."""
     edges = corners[:, 1:] - corners[:, :1]
     nodes, weights = simplex_rule(edges.shape[1], count)
-    sizes = np.sqrt(abs(np.linalg.det(edges @ edges.swapaxes(1, 2))))
+    if edges.shape[1] == edges.shape[2]:  # the Gramian would lose twice the digits on a thin cell
+        sizes = abs(np.linalg.det(edges))
+    else:
+        sizes = np.sqrt(abs(np.linalg.det(edges @ edges.swapaxes(1, 2))))
     sizes /= np.prod(np.arange(1, edges.shape[1] + 1))
     return corners[:, :1] + nodes @ edges, sizes[:, None] * weights
 
@@ -58,8 +61,8 @@ class Cells:
         centres = self.corners.mean(1)
         radii = np.linalg.norm(self.corners - centres[:, None], axis=2).max(1)
         classes = np.floor(np.log2(radii / radii.max()) / 2)
-        members = (np.flatnonzero(classes == own) for own in np.unique(classes)[::-1])
-        return [(own, KDTree(centres[own]), 1.001 * radii[own].max()) for own in members]
+        members = (np.flatnonzero(classes == size) for size in np.unique(classes)[::-1])
+        return [(cells, KDTree(centres[cells]), 1.001 * radii[cells].max()) for cells in members]
 
     def local(self, points: np.ndarray, cells: np.ndarray) -> np.ndarray:
         """The reference coordinates of points in given cells."""
@@ -73,9 +76,8 @@ class Cells:
         for members, tree, radius in self._trees:
             todo, first = np.flatnonzero(depth < 0), 0
             while len(todo) and first < len(members):
-                ranks = (
-                    np.arange(4 * first + 2) + 1
-                )  # from the nearest again: ties have no fixed order
+                # From the nearest again, since ties have no fixed order.
+                ranks = np.arange(4 * first + 2) + 1
                 distances, near = tree.query(
                     points[todo], ranks, distance_upper_bound=radius + slack
                 )

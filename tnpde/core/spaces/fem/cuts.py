@@ -34,11 +34,12 @@ class Cut:
         """The pieces of cells or of facets, and the simplex that each came from. All split their
         edges in one order, which is why neighbours agree."""
         parents, count = np.arange(len(simplices)), len(self._ends)
-        keys = np.r_[self._ends @ [len(self.points), 1], -1]
+        digits = np.array([len(self.points), 1], np.int64)  # NumPy 1 takes 32 bits on Windows
+        keys = np.r_[self._ends @ digits, -1]
         while True:
-            own = np.sort(edges(simplices)) @ [len(self.points), 1]
-            places = np.searchsorted(keys[:-1], own)
-            first = np.where(keys[places] == own, places, count).min(1, initial=count)
+            edge_keys = np.sort(edges(simplices)) @ digits
+            places = np.searchsorted(keys[:-1], edge_keys)
+            first = np.where(keys[places] == edge_keys, places, count).min(1, initial=count)
             if not (split := first < count).any():
                 return simplices, parents
             whole, new = simplices[split], self._first + first[split, None]

@@ -12,13 +12,16 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy.sparse import csr_array
+from scipy.sparse.csgraph import connected_components
+from scipy.spatial import KDTree
 from torch import Tensor
 
 from tnpde.core.limits import MAX_CELLS
 from tnpde.core.spaces.box import Box
 from tnpde.core.spaces.fem.cells import Cells
-from tnpde.core.spaces.fem.cuts import Cut, Level
-from tnpde.core.spaces.fem.mesh_files import named_facets, read
+from tnpde.core.spaces.fem.cuts import Cut, Level, edges
+from tnpde.core.spaces.fem.mesh_files import Named, from_file, from_skfem, rounding, simplices
 
 
 class Mesh:
@@ -27,8 +30,12 @@ class Mesh:
     Parameters
     ----------
     mesh : skfem.Mesh or path
-        Straight segments, triangles, quadrilaterals, tetrahedra or hexahedra, or a file of them
-        that meshio reads, such as Gmsh's.
+        Straight cells of any usual kinds and order, or a file of them that meshio reads, such as
+        Gmsh's. They are split into simplices.
+    seams : {"merge", "keep"}, optional
+        What to do where cells touch but do not share their vertices: join them, or keep a slit
+        whose two sides are boundary. By default separate pieces are joined, unless a boundary
+        name covers their seam, and any other seam is an error.
 
     Attributes
     ----------
@@ -37,31 +44,64 @@ class Mesh:
         The facets of each named boundary: scikit-fem's names, or a file's physical groups.
     box : Box
         The bounding box.
+
+    Raises
+    ------
+    ValueError
+        If the file cannot be read, if cells are curved or flat, or if they overlap or touch in a
+        way that ``seams`` does not settle, as at a hanging node.
+
+    Examples
+    --------
+    >>> mesh = tn.Mesh(skfem.MeshTri.init_lshaped())
     """
 
-    def __init__(self, mesh: Any) -> None:
+    def __init__(self, mesh: Any, *, seams: str | None = None) -> None:
         try:
             import skfem
         except ImportError as error:
             raise ImportError("tn.Mesh needs scikit-fem: pip install 'tnpde[mesh]'.") from error
-        mesh, named = read(Path(mesh)) if isinstance(mesh, str | os.PathLike) else (mesh, None)
-        if not isinstance(mesh, skfem.Mesh):
+        if not isinstance(mesh, skfem.Mesh | str | os.PathLike):
             raise TypeError(f"Mesh takes a scikit-fem mesh or a file name, not {mesh!r:.60}.")
-        if not 0 < mesh.t.shape[1] <= MAX_CELLS:
-            raise ValueError(f"A Mesh takes 1 to {MAX_CELLS:,} cells, not {mesh.t.shape[1]:,}.")
-        if not np.isfinite(mesh.p).all():
+        if seams not in (None, "merge", "keep"):
+            raise ValueError(f"seams must be 'merge', 'keep' or None, not {seams!r:.60}.")
+        points, blocks, named = (
+            from_skfem(mesh) if isinstance(mesh, skfem.Mesh) else from_file(Path(mesh))
+        )
+        if not np.isfinite(points := np.asarray(points, float)).all():
             raise ValueError("The mesh has a vertex that is NaN or infinite.")
-        simplices = _simplices(mesh)
-        used, t = np.unique(simplices.t, return_inverse=True)  # files hold stray points
-        points = simplices.p[:, used]
-        self.box = Box(zip(points.min(1), points.max(1), strict=True))
+        if not 0 < (count := sum(len(nodes) for _, nodes in blocks)) <= MAX_CELLS:
+            raise ValueError(f"A Mesh takes 1 to {MAX_CELLS:,} cells, not {count:,}.")
+        cells = np.sort(np.concatenate([simplices(points, *block) for block in blocks]))
+        # Gmsh lists a cell once for each group that it is in.
+        cells = cells[np.sort(np.unique(cells, axis=0, return_index=True)[1])]
+        self._build(points, cells, named)
+        if seams == "keep" or not len(walls := self._walls()):
+            return
+        merged = self._merged(walls, np.unique(cells), points, seams == "merge")
+        named = {name: [merged[nodes] for nodes in given] for name, given in named.items()}
+        self._build(points, merged[cells], named)
+        if len(walls := self._walls()):
+            centre = self.skfem.p[:, self.skfem.facets[:, walls[0]]].mean(1)
+            raise ValueError(
+                f"Cells touch or overlap near {centre.tolist()} without sharing a facet, as at a "
+                f"hanging node, so a wall runs through the mesh. Mesh the parts together (in Gmsh, "
+                f"with BooleanFragments), or pass seams='keep' if it is meant as a slit."
+            )
+
+    def _build(self, points: np.ndarray, cells: np.ndarray, named: Named) -> None:
+        import skfem
+
+        used, t = np.unique(cells.T, return_inverse=True)  # files hold stray points
+        self.box = Box(zip(points[used].min(0), points[used].max(0), strict=True))
         self.x, self.dim = self.box.x, self.box.dim
-        self._set(type(simplices), points, t.reshape(simplices.t.shape))
+        kind = (skfem.MeshLine1, skfem.MeshTri1, skfem.MeshTet1)[self.dim - 1]
+        self._set(kind, points[used].T, t.reshape(cells.T.shape))
         if (flat := self.cells.volumes < 1e-14 * np.median(self.cells.volumes) + 1e-300).any():
-            raise ValueError(f"Cell {flat.argmax() % mesh.t.shape[1]} of the mesh has no volume.")
+            centre = points[cells[flat.argmax()]].mean(0)
+            raise ValueError(f"The cell at {centre.tolist()} has no volume.")
         self.boundaries = {
-            name: self._within(used, facets, mesh.p.shape[1])
-            for name, facets in (named_facets(mesh) if named is None else named).items()
+            name: self._within(used, given, len(points)) for name, given in named.items()
         }
 
     def _set(self, kind: Any, points: np.ndarray, t: np.ndarray) -> None:
@@ -70,18 +110,50 @@ class Mesh:
         self.unit = (points.T - self.box.low) / self.box.lengths
         self.cells = Cells(self.unit[self.skfem.t.T])
 
-    def _within(self, used: np.ndarray, given: np.ndarray, vertices: int) -> np.ndarray:
+    def _within(self, used: np.ndarray, given: list[np.ndarray], vertices: int) -> np.ndarray:
         """The facets whose corners all belong to one of the given facets, perhaps quadrilateral."""
-        from scipy.sparse import csr_array
+        facets = _incidence(used[self.skfem.facets.T], vertices)
+        common = [(facets @ _incidence(nodes, vertices).T).tocoo() for nodes in given]
+        return np.unique(np.concatenate([pairs.row[pairs.data >= self.dim] for pairs in common]))
 
-        def incidence(facets: np.ndarray) -> Any:
-            rows = np.tile(np.arange(facets.shape[1]), len(facets))
-            return csr_array(
-                (np.ones(facets.size), (rows, facets.ravel())), (facets.shape[1], vertices)
+    def _walls(self) -> np.ndarray:
+        """The facets of the boundary that have a cell just beyond them."""
+        facets, points = self.skfem.boundary_facets(), self.skfem.p.T - self.box.low
+        cells, vertices = self.skfem.t.T[self.skfem.f2t[0, facets]], self.skfem.facets.T[facets]
+        corners, centres = points[vertices], points[vertices].mean(1)
+        inwards = points[cells.sum(1) - vertices.sum(1)] - centres
+        # Only a layer along the boundary is searched. It is no thicker than its facets are wide,
+        # since the search is slow among long thin cells.
+        if self.dim > 1:
+            inwards *= (np.ptp(corners, axis=1).max(1) / abs(inwards).max(1)).clip(max=1)[:, None]
+        layer = Cells(np.concatenate([corners, (centres + inwards)[:, None]], 1))
+        found = layer.locate(beyond := centres - 1e-3 * inwards, 1e-300)[0]
+        # One piece may also lie wholly inside another.
+        pieces = _components(self.skfem.t.T, len(points))[vertices[:, 0]]
+        if pieces.any() and (found < 0).all():
+            firsts = np.unique(pieces, return_index=True)[1]
+            found[firsts] = self.cells.locate(beyond[firsts] / self.box.lengths, 1e-300)[0]
+        return facets[found >= 0]
+
+    def _merged(
+        self, walls: np.ndarray, used: np.ndarray, points: np.ndarray, asked: bool
+    ) -> np.ndarray:
+        """For each of the points, the first that coincides with it on the walls."""
+        corners = np.unique(self.skfem.facets[:, walls])
+        sides = edges(points[used[self.skfem.t.T[self.skfem.f2t[0, walls]]]])
+        slack = min(rounding(points[used]), 0.1 * np.ptp(sides, axis=2).max(2).min())
+        pairs = corners[KDTree(points[used[corners]]).query_pairs(slack, output_type="ndarray")]
+        # Within one piece, or under a name, a seam may well be a crack or a contact.
+        pieces = _components(self.skfem.t.T, len(used))[pairs]
+        named = any(np.isin(walls, facets).any() for facets in self.boundaries.values())
+        if not asked and (doubtful := (pieces[:, 0] == pieces[:, 1]) | named).any():
+            raise ValueError(
+                f"The mesh has unmerged vertices, as at "
+                f"{points[used[pairs[doubtful.argmax(), 0]]].tolist()}, so a wall runs through it. "
+                f"Pass seams='merge' to join the cells there, or seams='keep' if it is a slit."
             )
-
-        common = (incidence(used[self.skfem.facets]) @ incidence(given).T).tocoo()
-        return np.unique(common.row[common.data >= self.dim])
+        labels = _components(used[pairs], len(points))
+        return np.unique(labels, return_index=True)[1][labels]
 
     def facets(self, name: Any) -> np.ndarray:
         """Those of a named boundary; None names the whole of it."""
@@ -102,7 +174,8 @@ class Mesh:
         ]
         parents[weights.min(1) > 1e-4] = -1
         result.boundaries = {
-            name: np.flatnonzero(np.isin(parents, own)) for name, own in self.boundaries.items()
+            name: np.flatnonzero(np.isin(parents, facets))
+            for name, facets in self.boundaries.items()
         }
         return result
 
@@ -116,8 +189,8 @@ class Mesh:
         result._set(type(self.skfem), np.c_[self.skfem.p, new.T], cells.T)
         vertices = np.arange(len(cut.points))
         result.boundaries = {
-            name: result._within(vertices, cut(self.skfem.facets.T[own])[0].T, len(vertices))
-            for name, own in self.boundaries.items()
+            name: result._within(vertices, [cut(self.skfem.facets.T[facets])[0]], len(vertices))
+            for name, facets in self.boundaries.items()
         }
         return result, parents
 
@@ -143,22 +216,13 @@ def _undisturbed() -> Iterator[None]:
         log.disabled = was
 
 
-def _simplices(mesh: Any) -> Any:
-    import skfem
+def _incidence(rows: np.ndarray, vertices: int) -> Any:
+    """The sparse matrix that marks the vertices in each row."""
+    places = np.arange(len(rows)).repeat(rows.shape[1]), rows.ravel()
+    return csr_array((np.ones(rows.size), places), (len(rows), vertices))
 
-    if type(mesh) in (skfem.MeshLine1, skfem.MeshTri1, skfem.MeshTet1):
-        return mesh
-    if type(mesh) is skfem.MeshQuad1:
-        # The diagonal from the first corner lies outside if the two halves turn opposite ways.
-        a, b, c = (mesh.p[:, mesh.t[k]] - mesh.p[:, mesh.t[0]] for k in (1, 2, 3))
-        outside = (a[0] * b[1] - a[1] * b[0]) * (b[0] * c[1] - b[1] * c[0]) <= 0
-        t = np.where(outside, np.roll(mesh.t, 1, axis=0), mesh.t)
-        return skfem.MeshTri1(mesh.p, np.c_[t[:3], t[[0, 2, 3]]])
-    if type(mesh) is skfem.MeshHex1:
-        split = mesh.to_meshtet()
-        if len(split.boundary_facets()) == 2 * len(mesh.boundary_facets()):
-            return split
-        raise ValueError("These hexahedra do not split into matching tetrahedra. Mesh with those.")
-    raise ValueError(
-        f"A Mesh takes straight cells of first order, but this is a {type(mesh).__name__}."
-    )
+
+def _components(rows: np.ndarray, vertices: int) -> np.ndarray:
+    """A label for each vertex, which is the same along any chain of rows."""
+    incidence = _incidence(rows, vertices)
+    return connected_components(incidence.T @ incidence, directed=False)[1]

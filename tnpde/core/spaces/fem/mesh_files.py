@@ -1,111 +1,181 @@
-"""Mesh files, as meshio reads them: their cells, and the facets of their physical groups."""
+"""Meshes of scikit-fem, and the files that meshio reads, as simplices and named facets."""
 
 import io
+import re
 from contextlib import redirect_stderr, redirect_stdout
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-Named = dict[Any, np.ndarray]  # for each name, the vertices of its facets as columns
+Blocks = list[tuple[str, np.ndarray]]  # kinds of cell, each with its nodes (E, m), corners first
+Named = dict[Any, list[np.ndarray]]  # for each name, the nodes (F, m) of its facets
 
-# For each kind of cell, its dimension and how many corners it has.
+
+class _Kind(NamedTuple):
+    dim: int
+    corners: int
+    faces: str  # the corners around each, in VTK's order
+
+
 _KINDS = {
-    "vertex": (0, 1),
-    "line": (1, 2),
-    "triangle": (2, 3),
-    "quad": (2, 4),
-    "tetra": (3, 4),
-    "pyramid": (3, 5),
-    "wedge": (3, 6),
-    "hexahedron": (3, 8),
+    "vertex": _Kind(0, 1, ""),
+    "line": _Kind(1, 2, ""),
+    "triangle": _Kind(2, 3, "012"),
+    "quad": _Kind(2, 4, "0123"),
+    "tetra": _Kind(3, 4, "012 013 023 123"),
+    "pyramid": _Kind(3, 5, "0123 014 124 234 304"),
+    "wedge": _Kind(3, 6, "012 345 0143 1254 2035"),
+    "hexahedron": _Kind(3, 8, "0123 4567 0154 1265 2376 3047"),
+}
+# meshio knows few of Abaqus's plane elements, but it knows the shells with the same nodes.
+_PLANE = re.compile(r"TYPE *= *(?:CP[SE]|DC2D|M3D)([34689])[A-Z]*\b", re.IGNORECASE)
+_SHELLS = {"3": "S3", "4": "S4", "6": "STRI65", "8": "S8R", "9": "S9R5"}
+_SECTIONS = r"(?m)^\$\w+|(?<=MeshFormat\n)4 |sP2$"
+# For files that meshio cannot read: a mark in the sections or in the error, and the cause.
+_CAUSES = {
+    "$partitioned": "it is partitioned. Save it from Gmsh without partitions",
+    "'4 '": "it has Gmsh's format 4.0. Save it in version 4.1 or 2.2",
+    "p2'": "it is a Medit file of second order. Mesh it with cells of first order",
+    "parametric": "it has parametric nodes. Save it from Gmsh without Mesh.SaveParametric",
+    "gmsh:physical": "some cells are in no physical group. Save it from Gmsh without Mesh.SaveAll",
 }
 
 
-def _kind(block: Any) -> str:
-    """Without the number of nodes that marks a higher order."""
-    return block.type.rstrip("0123456789")
+def rounding(points: np.ndarray) -> float:
+    """How far a writer may have moved points ``(N, d)``: to seven digits, or to float32."""
+    precision = 3e-7 if (points.astype(np.float32) == points).all() else 1e-15
+    return float(1e-6 * np.ptp(points, axis=0).max() + precision * abs(points).max())
 
 
-def named_facets(mesh: Any) -> Named:
-    """Those of a scikit-fem mesh."""
-    given = (mesh.boundaries or {}).items()
-    return {name: mesh.facets[:, np.asarray(own, int)] for name, own in given if name is not None}
+def from_skfem(mesh: Any) -> tuple[np.ndarray, Blocks, Named]:
+    """The points ``(N, d)``, cells and named facets of a scikit-fem mesh."""
+    if type(mesh).__name__.endswith("DG"):
+        raise ValueError(f"A Mesh takes no periodic mesh, but this is a {type(mesh).__name__}.")
+    kind = next(name for name in _KINDS if _KINDS[name][:2] == (len(mesh.p), len(mesh.t)))
+    nodes = mesh.t.T if len(mesh.elem.doflocs) == len(mesh.t) else mesh.dofs.element_dofs.T
+    if kind == "hexahedron":
+        nodes = np.c_[nodes[:, [0, 3, 6, 2, 1, 5, 7, 4]], nodes[:, 8:]]
+    named = {
+        name: [mesh.facets.T[np.asarray(facets, int)]]
+        for name, facets in (mesh.boundaries or {}).items()
+        if name is not None
+    }
+    return mesh.p.T, [(kind, nodes)], named
 
 
-def read(path: Path) -> tuple[Any, Named]:
-    """A scikit-fem mesh of first order, and the named facets."""
+def from_file(path: Path) -> tuple[np.ndarray, Blocks, Named]:
+    """The points ``(N, d)``, cells and named facets of a file."""
+    data = _read(path)
+    blocks = [(block.type.rstrip("0123456789"), block.data) for block in data.cells]
+    if unknown := sorted({kind for kind, _ in blocks} - set(_KINDS)):
+        raise ValueError(f"{path} has cells of the kinds {unknown}. Mesh it with simplices.")
+    if not (dim := max((_KINDS[kind].dim for kind, nodes in blocks if len(nodes)), default=0)):
+        raise ValueError(f"{path} has no cells. Mesh the geometry before you save it.")
+    top = [(kind, nodes) for kind, nodes in blocks if _KINDS[kind].dim == dim and len(nodes)]
+    points = data.points[np.concatenate([nodes.ravel() for _, nodes in top])]
+    if (np.ptp(points[:, dim:], axis=0) > rounding(points)).any():
+        raise ValueError(
+            f"{path} has cells of dimension {dim} that are not flat in the other "
+            f"coordinates. If it should hold a body, give that a physical group too."
+        )
+    named = _groups(data, [_KINDS[kind].dim == dim - 1 for kind, _ in blocks], dim - 1)
+    if any(name.startswith("skfem:b:") for name in data.cell_data):  # bits on a single block
+        from skfem.io.meshio import from_meshio
+
+        corners = [(kind, nodes[:, : _KINDS[kind].corners]) for kind, nodes in blocks]
+        plain = type(data)(data.points[:, :dim], corners, cell_data=data.cell_data)
+        named |= from_skfem(from_meshio(plain, ignore_orientation=True))[2]
+    return data.points[:, :dim], top, named
+
+
+def _read(path: Path) -> Any:
     import meshio
-    from skfem.io.meshio import from_meshio
 
     if not path.is_file():
         raise FileNotFoundError(f"There is no mesh file {path}.")
     if not path.stat().st_size:
         raise ValueError(f"The mesh file {path} is empty.")
+    printed = io.StringIO()
     try:
-        # meshio prints its attempts at each format, and exits when the last has failed.
-        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-            data = meshio.read(path)
-        dim = max(_KINDS[_kind(block)][0] for block in data.cells) if data.cells else 0
+        # meshio prints why each format fails, and exits when the last has failed.
+        with redirect_stdout(printed), redirect_stderr(io.StringIO()), np.errstate(all="ignore"):
+            if path.suffix.lower() != ".inp":
+                return meshio.read(path)
+            text = path.read_text(errors="replace")
+            file = io.StringIO(_PLANE.sub(lambda match: f"TYPE={_SHELLS[match[1]]}", text))
+            file.name = str(path)  # included files lie beside it
+            return meshio.read(file, "abaqus")
+    except ImportError as error:
+        raise ImportError(f"To read {path}, meshio needs: pip install {error.name}.") from error
     except (Exception, SystemExit) as error:
-        cause = "it is in no format of its suffix" if isinstance(error, SystemExit) else repr(error)
-        advice = " Save it from Gmsh without Mesh.SaveAll." * ("gmsh:physical" in cause)
-        raise ValueError(f"{path} cannot be read as a mesh: {cause}.{advice}") from error
-    if not data.cells:
-        raise ValueError(f"{path} has no cells. Mesh the geometry before you save it.")
-    top = [k for k, block in enumerate(data.cells) if _KINDS[_kind(block)][0] == dim]
-    kind, *others = kinds = sorted({_kind(data.cells[k]) for k in top})
-    if others or kind in ("vertex", "pyramid", "wedge"):
-        raise ValueError(
-            f"{path} has cells of the kinds {kinds}. Mesh it with one kind: segments, triangles, "
-            f"quadrilaterals, tetrahedra or hexahedra."
-        )
-    cells = np.concatenate([data.cells[k].data for k in top])
-    spans = np.ptp(data.points[np.unique(cells)], axis=0)
-    if (spans[dim:] > 1e-12 * spans.max()).any():
-        raise ValueError(
-            f"{path} has cells of dimension {dim} that are not flat in the other "
-            f"coordinates. If it should hold a body, give that a physical group too."
-        )
-    corners = cells[:, : _KINDS[kind][1]]
-    if cells.shape != corners.shape and _curved(data.points[cells], corners.shape[1]):
-        raise ValueError(f"{path} has curved cells. Mesh it with cells of first order.")
-    # Gmsh lists a cell once for each group that it is in.
-    once = np.sort(np.unique(np.sort(corners, 1), axis=0, return_index=True)[1])
-    marks = {
-        name: [np.concatenate([own[k] for k in top])[once]]
-        for name, own in data.cell_data.items()
-        if name.startswith("skfem:")
-    }
-    plain = meshio.Mesh(data.points[:, :dim], [(kind, corners[once])], cell_data=marks)
-    mesh = from_meshio(plain, ignore_orientation=True)
-    return mesh, named_facets(mesh) | _groups(data, dim - 1)
+        cause = printed.getvalue().strip() if isinstance(error, SystemExit) else repr(error)
+        sections = re.findall(_SECTIONS, path.read_text("latin-1"))
+        known = (_CAUSES[mark] for mark in _CAUSES if mark in f"{cause} {sections}".lower())
+        cause = next(known, cause.rstrip(".") or "it is damaged, or in a form that meshio lacks")
+        raise ValueError(f"{path} cannot be read as a mesh: {cause}.") from error
 
 
-def _curved(nodes: np.ndarray, count: int) -> bool:
-    """Whether the other nodes ``(E, m, 3)`` of some cell are not the same mixture of its corners
-    as they are in all the rest."""
-    nodes = nodes - nodes[:, :1]
-    corners, others = (
-        own.swapaxes(1, 2).reshape(-1, own.shape[1]) for own in np.split(nodes, [count], 1)
-    )
-    return bool(
-        abs(corners @ np.linalg.lstsq(corners, others)[0] - others).max() > 1e-8 * abs(nodes).max()
-    )
-
-
-def _groups(data: Any, dim: int) -> Named:
-    """The groups of that dimension, by name, or by number where they have none."""
-    names = {own[0]: name for name, own in data.field_data.items() if tuple(own[1:]) == (dim,)}
-    found: dict[Any, list[np.ndarray]] = {}
-    for k, block in enumerate(data.cells):
-        if _KINDS[_kind(block)][0] != dim:
-            continue
-        corners = block.data[:, : _KINDS[_kind(block)][1]]
+def _groups(data: Any, chosen: list[bool], dim: int) -> Named:
+    """The groups in the chosen blocks, by name, or by number where they have none."""
+    names = {tag[0]: name for name, tag in data.field_data.items() if tuple(tag[1:]) == (dim,)}
+    labels = [key for key in data.cell_data if re.search(":(physical|ref|tag|index)$|Ids$", key)]
+    found: Named = {}
+    for k in np.flatnonzero(chosen):
+        nodes = data.cells[k].data
         for name, members in data.cell_sets.items():
             if not name.startswith("gmsh:") and members[k] is not None and len(members[k]):
-                found.setdefault(name, []).append(corners[members[k]])
-        tags = data.cell_data["gmsh:physical"][k] if "gmsh:physical" in data.cell_data else ()
-        for tag in set(map(int, tags)) - {0}:
-            found.setdefault(names.get(tag, tag), []).append(corners[np.equal(tags, tag)])
-    return {name: np.concatenate(own).T for name, own in found.items()}
+                found.setdefault(name, []).append(nodes[members[k]])
+        for tags in (data.cell_data[label][k].ravel() for label in labels):
+            for tag in np.unique(tags[tags > 0]).astype(int).tolist():
+                found.setdefault(names.get(tag, tag), []).append(nodes[tags == tag])
+    return found
+
+
+def simplices(points: np.ndarray, kind: str, nodes: np.ndarray) -> np.ndarray:
+    """The corners of simplices that fill some straight cells, and match across their faces."""
+    dim, count, _ = _KINDS[kind]
+    faces, cells = [list(map(int, face)) for face in _KINDS[kind].faces.split()], nodes[:, :count]
+    if dim == 1:  # formats differ on where the inner nodes come
+        return np.take_along_axis(nodes, points[nodes, 0].argsort(1)[:, [0, -1]], 1)
+    if nodes.shape[1] > count and _curved(points[nodes], count, faces):
+        raise ValueError("The mesh has curved cells. Mesh it with straight cells of first order.")
+    if count == dim + 1:
+        return cells
+    if kind == "quad":
+        # The diagonal from the first corner lies outside if the two halves turn opposite ways.
+        outside = _turn(points[cells[:, :3]]) * _turn(points[cells[:, [0, 2, 3]]]) <= 0
+        cells = np.where(outside[:, None], np.roll(cells, 1, axis=1), cells)
+        return np.r_[cells[:, :3], cells[:, [0, 2, 3]]]
+    # The pulling triangulation: each face is a fan from its lowest vertex, and so is each cell.
+    pieces, apexes, centres = [], cells.min(1), points[cells].mean(1, keepdims=True)
+    for face in (cells[:, face] for face in faces):
+        far = (face != apexes[:, None]).all(1)
+        order = (face.argmin(1)[:, None] + np.arange(face.shape[1])) % face.shape[1]
+        face = np.take_along_axis(face, order, 1)[far]
+        for k in range(1, face.shape[1] - 1):
+            pieces.append(np.c_[apexes[far], face[:, [0, k, k + 1]]])
+            corners = points[pieces[-1]]
+            if (folded := _turn(corners) * np.linalg.det(corners[:, 1:] - centres[far]) < 0).any():
+                raise ValueError(
+                    f"The {kind} at {centres[far][folded.argmax(), 0].tolist()} is too distorted "
+                    f"to split into tetrahedra. Mesh with those."
+                )
+    return np.concatenate(pieces)
+
+
+def _turn(corners: np.ndarray) -> np.ndarray:
+    """The orientations of simplices ``(E, d + 1, d)``."""
+    return np.sign(np.linalg.det(corners[:, 1:] - corners[:, :1]))
+
+
+def _curved(nodes: np.ndarray, count: int, faces: list[list[int]]) -> bool:
+    """Whether some edge passes through none of the nodes ``(E, m, d)`` that follow the corners."""
+    slack = rounding(nodes.reshape(-1, nodes.shape[2]))
+    for i, j in {tuple(sorted(edge)) for face in faces for edge in pairwise([*face, face[0]])}:
+        edge, offsets = nodes[:, j, None] - nodes[:, i, None], nodes[:, count:] - nodes[:, i, None]
+        along = (offsets * edge).sum(2) / np.square(edge).sum(2).clip(1e-300)
+        if np.linalg.norm(offsets - along[..., None] * edge, axis=2).min(1).max() > slack:
+            return True
+    return False
