@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import time
 import uuid
 from pathlib import Path
@@ -19,6 +20,22 @@ from tnpde.solver.learning.loop import Progress
 
 VERSION = 1
 _KINDS = (*core_kinds.KINDS, *solver_kinds.KINDS)
+# Suffixes that promise another format, which its readers would fail to find.
+_FOREIGN = """
+    vtk vtu vtp vti vtr vts vtm pvd pvtu vtkhdf xdmf xmf msh mesh inp exo med cgns stl obj ply
+    h5 hdf hdf5 nc zarr npy npz mat pt pth pkl pickle joblib onnx parquet feather xls xlsx
+    csv tsv txt json yaml yml toml xml html png jpg jpeg gif tif tiff svg eps pdf mp4 zip gz tar
+"""
+
+
+def _target(path: str | os.PathLike[str]) -> Path:
+    """The file to write, if its name allows this format."""
+    if (suffix := Path(path).suffix)[1:].lower() in _FOREIGN.split():
+        raise ValueError(
+            f"{path} has the suffix of another format, but tnpde writes only its own. Use the "
+            f"suffix .tnpde. For a {suffix} file, evaluate the result and write the values."
+        )
+    return Path(path).resolve()
 
 
 def _checksum(record: str, tensors: dict[str, Tensor]) -> str:
@@ -30,9 +47,28 @@ def _checksum(record: str, tensors: dict[str, Tensor]) -> str:
 
 
 def save(obj: Any, path: str | os.PathLike[str]) -> None:
-    """Write a function, a trajectory, a Green's function, a PDE, a model or a history; or lists,
-    tuples and dicts of those. A file that is there is replaced only by a complete one."""
-    path, write = Path(path).resolve(), Writer(_KINDS)
+    """Write an object to a file. A file that is there is replaced only by a complete one.
+
+    Parameters
+    ----------
+    obj : object
+        A function, a trajectory, a Green's function, a PDE, a model or a history; or lists, tuples
+        and dicts of those.
+    path : path
+        Any name that does not end in the suffix of another format, such as ``.vtu``.
+
+    Raises
+    ------
+    TypeError
+        If the object holds code, such as a callable field.
+    ValueError
+        If the suffix is that of another format.
+
+    Examples
+    --------
+    >>> tn.save(tn.solve(tn.PDE(tn.Box([(0, 1)])), 1), "u.tnpde")
+    """
+    path, write = _target(path), Writer(_KINDS)
     try:
         record = json.dumps({"root": write(obj), "nodes": write.nodes})
     except TypeError as error:
@@ -40,9 +76,11 @@ def save(obj: Any, path: str | os.PathLike[str]) -> None:
     metadata = {"tnpde": str(VERSION), "record": record, "sha256": _checksum(record, write.tensors)}
     if not path.parent.is_dir():
         raise FileNotFoundError(f"There is no folder {path.parent} to save {path.name} in.")
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         with partial.open("wb") as file:
+            if path.exists():  # before the data, which may be private
+                shutil.copymode(path, partial)
             file.write(safetensors.torch.save(write.tensors, metadata))
             file.flush()
             os.fsync(file.fileno())
@@ -52,7 +90,26 @@ def save(obj: Any, path: str | os.PathLike[str]) -> None:
 
 
 def load(path: str | os.PathLike[str]) -> Any:
-    """What ``save`` wrote, on the CPU."""
+    """Read a file that ``save`` wrote.
+
+    Parameters
+    ----------
+    path : path
+
+    Returns
+    -------
+    object
+        What was saved, on the CPU.
+
+    Raises
+    ------
+    ValueError
+        If the file is truncated, altered, of a newer version, or not one of tnpde's.
+
+    Examples
+    --------
+    >>> u = tn.load("u.tnpde")
+    """
     Path(path).open("rb").close()  # for the system's own error, if there is no such file
     try:
         with safetensors.safe_open(path, "pt") as file:
@@ -77,11 +134,28 @@ def load(path: str | os.PathLike[str]) -> Any:
 
 
 class Checkpoint:
-    """A file in which training keeps its state, at most every so many ``seconds`` and at its end.
-    If the file is there, training goes on from it, to the result that it would have reached."""
+    """A file in which training keeps its state. If the file is there, training goes on from it,
+    to the result that it would have reached.
+
+    Parameters
+    ----------
+    path : path
+        As for ``save``.
+    seconds : float
+        The least time between two writes. The last state is always written.
+
+    Raises
+    ------
+    ValueError
+        If the suffix is that of another format.
+
+    Examples
+    --------
+    >>> method = tn.Training(checkpoint=tn.Checkpoint("training.tnpde", seconds=60))
+    """
 
     def __init__(self, path: str | os.PathLike[str], seconds: float = 30.0) -> None:
-        self.path, self.seconds, self._written = Path(path), seconds, time.monotonic()
+        self.path, self.seconds, self._written = _target(path), seconds, time.monotonic()
 
     def read(self) -> Progress | None:
         if not self.path.exists():

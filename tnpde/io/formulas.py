@@ -26,11 +26,10 @@ _NAMES = {constant: name for name, constant in _CONSTANTS.items()}
 
 @cache
 def _operations() -> dict[str, type]:
-    functions = (own for own in vars(sp.functions).values() if isinstance(own, type))
+    functions = (entry for entry in vars(sp.functions).values() if isinstance(entry, type))
     basic = (sp.Add, sp.Mul, sp.Pow, sp.Mod, sp.And, sp.Or, sp.Not, sp.ITE, sp.Xor, ExprCondPair)
-    return {
-        own.__name__: own for own in (*functions, *basic, sp.Eq, sp.Ne, sp.Lt, sp.Le, sp.Gt, sp.Ge)
-    }
+    relations = (sp.Eq, sp.Ne, sp.Lt, sp.Le, sp.Gt, sp.Ge)
+    return {operation.__name__: operation for operation in (*functions, *basic, *relations)}
 
 
 def written(expr: sp.Basic) -> list[Any]:

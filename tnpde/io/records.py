@@ -44,7 +44,7 @@ _COLLECTIONS = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset
 
 class Writer:
     def __init__(self, kinds: Iterable[Kind]) -> None:
-        self._kinds = {type_: own for own in kinds for type_ in own.types}
+        self._kinds = {type_: kind for kind in kinds for type_ in kind.types}
         self.tensors: dict[str, Tensor] = {}
         self.nodes: list[Any] = []
         self._seen: dict[int, tuple[int, Any]] = {}  # holds each object, so that no id is reused
@@ -57,7 +57,7 @@ class Writer:
         if type(value) in _COLLECTIONS.values():
             return {type(value).__name__: list(map(self, value))}
         if isinstance(value, dict):
-            return {"dict": [[self(key), self(own)] for key, own in value.items()]}
+            return {"dict": [[self(key), self(item)] for key, item in value.items()]}
         if id(value) not in self._seen:
             self.nodes.append(self._node(value))
             self._seen[id(value)] = len(self.nodes) - 1, value
@@ -76,16 +76,16 @@ class Writer:
             return ["tensor", name, np.argsort(order).tolist()]
         if isinstance(value, sp.Basic):
             return ["formula", formulas.written(value)]
-        if (own := self._kinds.get(type(value))) is None:
+        if (kind := self._kinds.get(type(value))) is None:
             raise TypeError(
                 f"it holds {value!r:.80}, and a file has no place for a {type(value).__name__}"
             )
-        return [own.name, {name: self(part) for name, part in own.parts(value).items()}]
+        return [kind.name, {name: self(part) for name, part in kind.parts(value).items()}]
 
 
 class Reader:
     def __init__(self, kinds: Iterable[Kind], nodes: list[Any], tensors: dict[str, Tensor]) -> None:
-        self._kinds, self._tensors = {own.name: own for own in kinds}, tensors
+        self._kinds, self._tensors = {kind.name: kind for kind in kinds}, tensors
         self._built: list[Any] = []
         for node in nodes:  # each comes after its parts
             self._built.append(self._node(*node))
@@ -97,7 +97,7 @@ class Reader:
         if name == "node":
             return self._built[content]
         if name == "dict":
-            return {self(key): self(own) for key, own in content}
+            return {self(key): self(item) for key, item in content}
         return _COLLECTIONS[name](map(self, content))
 
     def _node(self, name: str, content: Any, order: Any = None) -> Any:
