@@ -20,17 +20,20 @@ def triangle(matrix: Tensor) -> Tensor:
     return torch.linalg.qr(matrix.mT, mode="r").R.mT
 
 
+def svd(matrix: Tensor, full_matrices: bool = False) -> tuple[Tensor, Tensor, Tensor]:
+    """``U, S, Vh`` as from ``torch.linalg.svd``, for matrices of any condition number."""
+    try:
+        # CUDA's default is Jacobi's method, which is meant for well-conditioned matrices.
+        return torch.linalg.svd(matrix, full_matrices, driver="gesvd" if matrix.is_cuda else None)
+    except torch.linalg.LinAlgError:  # divide and conquer can fail on clustered values
+        factors = scipy.linalg.svd(matrix.numpy(force=True), full_matrices, lapack_driver="gesvd")
+        left, values, right = (torch.from_numpy(factor).to(matrix.device) for factor in factors)
+        return left, values, right
+
+
 def left_singular(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """The left singular vectors and the singular values."""
-    matrix = triangle(matrix)
-    try:
-        vectors, values, _ = torch.linalg.svd(matrix, full_matrices=False)
-    except torch.linalg.LinAlgError:  # divide and conquer can fail on clustered values
-        host = matrix.detach().cpu().numpy()
-        vectors, values, _ = map(
-            matrix.new_tensor, scipy.linalg.svd(host, False, lapack_driver="gesvd")
-        )
-    return vectors, values
+    return svd(triangle(matrix))[:2]
 
 
 def rank_within(squares: Tensor, budget: float | Tensor) -> int:
