@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test lint bench peers
+.PHONY: demo test lint bench peers floors
 
 $(READY): setup.cfg pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -31,3 +31,8 @@ peers: $(READY)
 	$(BIN)/python -m benchmarks.peers.trains
 	$(BIN)/python -m benchmarks.peers.networks
 	$(BIN)/python -m benchmarks.peers.moments
+
+floors:
+	$(PYTHON) -m venv --clear build/floors
+	build/floors/bin/pip install --quiet --constraint constraints.txt --constraint constraints-floors.txt '.[mesh,plot]' hypothesis pytest pytest-xdist
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 build/floors/bin/pytest --quiet --numprocesses 2
