@@ -44,7 +44,7 @@ class Expression(Field):
     ) -> np.ndarray:
         self.check_symbols()
         check_time()
-        self.evaluations += len(unit) * (expr is self.expr)
+        self.evaluations += len(unit) * check
         points = self.box.from_unit(unit, axes)
         columns = {self.box.x[axis]: column for axis, column in zip(axes, points.T, strict=True)}
         values = np.asarray(expressions.evaluate(expr, columns), dtype=np.float64)

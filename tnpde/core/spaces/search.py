@@ -112,12 +112,12 @@ def other_peaks(
     if np.median(sizes) > 1e-3 * sizes.max() or not alive.any():
         return points[:0]
     points, logs, nodes = points[alive], np.log(sizes[alive]), np.linspace(1e-9, 1 - 1e-9, 33)
-    peaks, models, repeats = [peak], [], 0
+    peaks, repeats = [peak], 0
+    models: list[tuple[float, np.ndarray]] = []
 
     def explained(x: np.ndarray, top: float, lines: np.ndarray) -> np.ndarray:
-        return top + sum(
-            np.interp(t, nodes, line) - top for t, line in zip(x.T, lines, strict=True)
-        )
+        parts = [np.interp(t, nodes, line) - top for t, line in zip(x.T, lines, strict=True)]
+        return top + np.sum(parts, axis=0)
 
     def log_size(x: np.ndarray) -> np.ndarray:
         return np.log(size(x) + 1e-320)

@@ -23,7 +23,7 @@ from tnpde.solver.api.bindings import Bindings
 from tnpde.solver.api.natural_gradient import NaturalGradient
 from tnpde.solver.learning.loop import History
 from tnpde.solver.learning.natural.data_fit import DataFit
-from tnpde.solver.learning.natural.fitting import SampledFit, known_features, pointwise_error
+from tnpde.solver.learning.natural.sampled_fit import SampledFit, known_features, pointwise_error
 
 _ROUGH = (
     "the target has a jump, a singularity or a feature across the axes that no train of low rank "

@@ -4,6 +4,7 @@ import numpy as np
 from torch import Tensor
 
 from tnpde.core.context import Context
+from tnpde.core.estimate import SAFETY
 from tnpde.core.spaces.laws import shares
 from tnpde.solver.learning.natural.descent import Scheme
 from tnpde.solver.learning.natural.fitting import Fit, Store, relative_bound
@@ -39,7 +40,12 @@ class DataFit(Fit):
     def measure(self) -> float:
         points, values, weights = self._held
         misfits = self.descent.model.values(points)[:, 0] - values
-        return relative_bound(weights * misfits**2, float(self._values.square().mean()))
+        error = relative_bound(weights * misfits**2, size := float(self._values.square().mean()))
+        if not self._sliced:
+            return error
+        # A few slices may all miss a front, which then shows in the misfit on the others.
+        misfits = self.descent.model.values(self.store.points)[:, 0] - self.store.values
+        return SAFETY * max(error, relative_bound(misfits**2 / len(misfits), size))
 
     def prepare(self, error: float, bold: bool) -> None:
         before = self.descent.model
