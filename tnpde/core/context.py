@@ -16,6 +16,7 @@ from tnpde.core.limits import OutOfTime
 Report = Callable[[float], None]  # is told each new error estimate
 
 MAX_RANK = 256  # of the alternating solvers, unless the user sets another
+_READING = 20, 30.0  # a reading may take this multiple of its result's time, and these seconds
 _GRACE = 0.1, 0.5  # the share of a time limit, and the seconds, in which a step may still finish
 
 
@@ -32,11 +33,15 @@ class Deadline:
 
     def __init__(self, seconds: float = math.inf) -> None:
         self.seconds = seconds
-        self._end = time.monotonic() + seconds
+        self._start = time.monotonic()
+
+    @property
+    def spent(self) -> float:
+        return time.monotonic() - self._start
 
     @property
     def left(self) -> float:
-        return self._end - time.monotonic()
+        return self.seconds - self.spent
 
     @property
     def passed(self) -> bool:
@@ -88,6 +93,11 @@ class Context:
     def quiet(self) -> Self:
         """The context of an inner loop, whose estimates are not those of the result."""
         return replace(self, report=silent)
+
+    def for_readings(self, seconds: float) -> Self:
+        """The context in which a reading may refine a result that took so long to compute."""
+        limit = min(self.deadline.seconds, round(_READING[0] * seconds + _READING[1]))
+        return replace(self.quiet, deadline=Deadline(limit))
 
     def restarted(self) -> Self:
         """The context of later work on a result, which gets the same time limit anew."""

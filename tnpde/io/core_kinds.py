@@ -5,8 +5,10 @@ from typing import Any
 import torch
 
 from tnpde.core.fields.field import BlackBox, Expression, Slope, Stored
+from tnpde.core.functions.expansion import Expansion
 from tnpde.core.functions.function import Function
-from tnpde.core.functions.on_mesh import MeshFunction
+from tnpde.core.functions.guarantee import Verdict
+from tnpde.core.functions.on_mesh import MeshExpansion
 from tnpde.core.functions.separated import Separated
 from tnpde.core.kernels.dense import PINN, DecGreenNetNL, MODNet
 from tnpde.core.kernels.low_rank import DecGreenNet, DecGreenNetTT
@@ -58,19 +60,26 @@ def _function_parts(u: Function) -> dict[str, Any]:
     names = ("box", "features", "train", "groups", "error_estimate", "evaluations", "history")
     return {name: getattr(u, name) for name in names} | {
         "axes": u.axes,
-        "on_mesh": u.on_mesh,
+        "verdict": u.guarantee.verdict(),
         "single": u.dtype == torch.float32,
     }
 
 
 def _function(
-    axes: list[int], on_mesh: bool, single: bool, evaluations: int, history: Any, **parts: Any
+    axes: list[int],
+    single: bool,
+    evaluations: int,
+    history: Any,
+    verdict: Verdict | None = None,
+    **parts: Any,
 ) -> Function:
-    u = (MeshFunction if on_mesh else Function)(
-        **parts, integrated=set(range(parts["box"].dim)) - set(axes)
-    )
-    u.dtype = torch.float32 if single else torch.float64
+    parts.pop("on_mesh", None)  # version 1 had this, and no verdict
+    u = Function(**parts, integrated=set(range(parts["box"].dim)) - set(axes))
+    u.expansion.dtype = torch.float32 if single else torch.float64
     u.evaluations, u.history = evaluations, history
+    if verdict is not None:
+        u.guarantee = verdict.guarantee(u.expansion)
+        u.evidence = u.guarantee.evidence
     return u
 
 
@@ -146,7 +155,10 @@ KINDS = (
     kind("Derived", Derived, "parts matrix second total"),
     kind("Train", Train, "cores log_weights"),
     kind("Separated", Separated, "axes partitions train error"),
-    Kind("Function", (Function, MeshFunction), _function_parts, _function),
+    kind("Expansion", Expansion, "box features train groups"),
+    kind("MeshExpansion", MeshExpansion, "box features train groups"),
+    kind("Verdict", Verdict, "tol values integral peaks companion"),
+    Kind("Function", (Function,), _function_parts, _function),
     kind("Expression", Expression, "expr box name"),
     kind("Stored", Stored, "function box name"),
     kind("Slope", Slope, "field axis"),

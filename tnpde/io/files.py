@@ -18,7 +18,7 @@ from tnpde.io import core_kinds, solver_kinds
 from tnpde.io.records import Reader, Writer
 from tnpde.solver.learning.loop import Progress
 
-VERSION = 1
+VERSION = 2
 _KINDS = (*core_kinds.KINDS, *solver_kinds.KINDS)
 # Suffixes that promise another format, which its readers would fail to find.
 _FOREIGN = """

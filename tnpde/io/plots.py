@@ -112,7 +112,7 @@ def _of_function(u: Function, kinds: Any, axes: Any, at: Any) -> Any:
         raise ValueError(f"kind must be among {list(_PANELS)}, not {kinds!r}.")
     figure, panels = _figure(len(kinds))
     for panel, name in zip(panels, kinds, strict=True):
-        _PANELS[name](panel, u.detach(), axes, at)
+        _PANELS[name](panel, u.lenient(), axes, at)
     return figure
 
 
@@ -124,7 +124,7 @@ def _of_trajectory(trajectory: Trajectory, axes: Any, at: Any) -> Any:
         except AccuracyError as error:  # as where the solution passes through zero
             u = error.best
         if u is not None:
-            states[f"t={time:.3g}"] = u.mean() if u.box.random else u
+            states[f"t={time:.3g}"] = u.lenient().mean() if u.box.random else u
     name = "mean" if trajectory.pde.box.random else "u"
     view = view_of([*states.values()][-1], axes, at)
     figure, panels = _figure(1 if len(view.axes) == 1 else len(states))

@@ -154,7 +154,8 @@ def _trajectory(
             box.kernel = box.separated(context)
             _resume(box.kernel, **stored["kernel"])
     trajectory = Trajectory(propagator, context)
-    trajectory._last = stored["last"]
+    if stored["last"]:
+        trajectory._remember(*stored["last"])
     return trajectory
 
 

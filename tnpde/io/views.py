@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tnpde.core.functions.function import Function
-from tnpde.core.functions.on_mesh import MeshFunction
+from tnpde.core.functions.on_mesh import MeshExpansion
 from tnpde.core.spaces.box import Box
 
 _POINTS = 121
@@ -75,10 +75,10 @@ def values_of(u: Function) -> Callable[[np.ndarray], np.ndarray]:
 
     def values(points: np.ndarray) -> np.ndarray:
         result, inside = np.full(len(points), np.nan), np.ones(len(points), bool)
-        if isinstance(u, MeshFunction):
-            unit = ((points - u.box.low) / u.box.lengths)[:, : u.space.dim]
-            inside = u.space.meshes[0].locate(unit)[0] >= 0
-        result[inside] = u.detach()(points[inside]).cpu().numpy()
+        if isinstance(mesh := u.expansion, MeshExpansion):
+            unit = ((points - u.box.low) / u.box.lengths)[:, : mesh.space.dim]
+            inside = mesh.space.meshes[0].locate(unit)[0] >= 0
+        result[inside] = u.lenient()(points[inside]).cpu().numpy()
         return result
 
     return values

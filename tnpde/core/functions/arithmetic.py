@@ -1,23 +1,20 @@
-"""Sums and products of functions: which operands fit, and how gradients pass through.
-
-An ``operation`` is ``add`` or ``multiply``.
-"""
-
-from __future__ import annotations
+"""Multiples, sums, products and integrals of results, with their guarantees."""
 
 import math
 import numbers
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import sympy as sp
 from torch import Tensor
 
-from tnpde.core.functions.autograd import Known, Link, chained
-from tnpde.core.functions.separated import Separated, multiply
-
-if TYPE_CHECKING:
-    from tnpde.core.functions.function import Function
+from tnpde.core.functions.expansion import Expansion, Operation, Reading
+from tnpde.core.functions.guarantee import Derived, Guarantee
+from tnpde.core.functions.separated import aligned, multiply
+from tnpde.core.limits import AccuracyError
+from tnpde.core.tensors.train import inner
 
 
 def scalar(value: Any) -> float | None:
@@ -31,37 +28,58 @@ def scalar(value: Any) -> float | None:
     return number
 
 
-def with_number(u: Function, other: Any, operation: Any) -> Function:
-    if (number := scalar(other)) is None:
-        if isinstance(other, sp.Expr):
-            raise TypeError(f"A Function does not combine with {other}. Use tn.fit({other}, box).")
-        return NotImplemented
-    if operation is multiply:
-        result = u.rescaled(number).linked(chained(u.links, lambda f: f * number, number))
-        derivative = u.detach()
-    else:
-        derivative = u.of(u.box, Separated.constant(), range(u.box.dim))
-        result = u + derivative * number
-    if isinstance(other, Tensor) and other.requires_grad:
-        return result.linked([*result.links, Link([other], lambda: Known(derivative))])
-    return result
+def _sum(reading: Reading, operands: Sequence[Guarantee], refine: bool) -> Tensor:
+    first, *others = (operand.read(reading, refine) for operand in operands)
+    return sum((other.to(first) for other in others), first)
 
 
-def with_function(u: Function, v: Function, operation: Any) -> Function:
-    first, second = u.detach(), v.detach()
-    if operation is multiply:
-        links = chained(u.links, second.__mul__) + chained(v.links, first.__mul__)
-    elif first.box == second.box and first.axes == second.axes:
-        links = [*u.links, *v.links]
-    else:  # a change of one operand must take on the axes of the other
-        links = chained(u.links, (0 * second).__add__) + chained(v.links, (0 * first).__add__)
-    return _paired(first, second.to(u.device), operation).linked(links)
+def _product(reading: Reading, operands: Sequence[Guarantee], refine: bool) -> Tensor | None:
+    if not reading.averaged:
+        first, second = (operand.read(reading, refine) for operand in operands)
+        return first * second.to(first)
+    # A factor whose own integral is right has lost no part that L2 cannot see.
+    if not all(operand.stands(reading) for operand in operands):
+        raise AccuracyError(
+            "An integral of this product is not certain: a factor has a part that is too small in "
+            "L2 for its tol to cover. Solve to a smaller tol."
+        )
+    u, v = (operand.expansion for operand in operands)
+    if len(reading.averaged) < u.box.dim or {type(u), type(v)} != {Expansion}:
+        return None
+    mantissa, log = inner(
+        *(part.train for part in aligned([u.separated, v.separated.to(u.train.device)]))
+    )
+    return (mantissa * (log + reading.log_scale).exp()).expand(len(reading))
 
 
-def _paired(u: Function, v: Function, operation: Any) -> Function:
-    if u.on_mesh or v.on_mesh:
-        return u.joined(v, operation) if u.on_mesh else v.joined(u, operation)
-    for first, second in ((u, v), (v, u)):
-        if (moved := second.on(first.box)) is not None:
-            return first.joined(moved, operation)
-    raise ValueError(f"The functions live on {u.box} and {v.box}.")
+def converted(u: Guarantee, convert: Callable[[Expansion], Expansion]) -> Guarantee:
+    """The same function, on another device or in another dtype."""
+    return Derived([u], convert, _sum).settled()
+
+
+def scaled(u: Guarantee, factor: float, log: float) -> Guarantee:
+    """The function times ``factor · exp(log)``."""
+
+    def rule(reading: Reading, operands: Sequence[Guarantee], refine: bool) -> Tensor:
+        return factor * operands[0].read(reading, refine)
+
+    def shifted(reading: Reading) -> Reading:
+        return replace(reading, log_scale=reading.log_scale + log)
+
+    return Derived([u], lambda e: e.changed(e.train.scaled(factor, log)), rule, shifted).settled()
+
+
+def joined(u: Guarantee, v: Guarantee, operation: Operation) -> Guarantee:
+    """The sum or the product."""
+    rule = _product if operation is multiply else _sum
+    return Derived([u, v], lambda a, b: a.joined(b, operation), rule).settled()
+
+
+def integrated(u: Guarantee, axes: frozenset[int]) -> Guarantee:
+    """The integral over some axes."""
+    log = u.expansion.log_measure(axes)
+
+    def wider(reading: Reading) -> Reading:
+        return Reading(reading.points, reading.averaged | axes, reading.log_scale + log)
+
+    return Derived([u], lambda e: e.integral(axes), _sum, wider).settled()

@@ -2,33 +2,42 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
+import sympy as sp
 import torch
 from torch import Tensor
 
-from tnpde.core.functions import arithmetic, statistics
-from tnpde.core.functions.autograd import Link, chained, tracked
+from tnpde.core.context import Context, isolated
+from tnpde.core.functions import arithmetic, moments
+from tnpde.core.functions.autograd import Known, Link, chained, tracked
+from tnpde.core.functions.expansion import Expansion, Operation, Reading
 from tnpde.core.functions.functionals import Density, Functional, PointLoads
-from tnpde.core.functions.grouping import ungrouped
+from tnpde.core.functions.guarantee import Evidence, Guarantee, Solved, untruncated
+from tnpde.core.functions.on_mesh import MeshExpansion
 from tnpde.core.functions.separated import Separated, add, multiply
+from tnpde.core.functions.statistics import Sobol
+from tnpde.core.limits import AccuracyError
 from tnpde.core.spaces.box import Box, Groups
-from tnpde.core.spaces.features import Features, legendre_on
+from tnpde.core.spaces.features import Features
+from tnpde.core.spaces.fem.patches import OnMesh
 from tnpde.core.tensors import export
-from tnpde.core.tensors.evaluation import chunk_rows, evaluate
-from tnpde.core.tensors.plans import shared
-from tnpde.core.tensors.rounding import LOSSLESS, rounded
-from tnpde.core.tensors.train import Train, log_sum
+from tnpde.core.tensors.evaluation import chunk_rows
+from tnpde.core.tensors.train import Train
 
 
 class Function:
-    """A function on a box, as a train of coefficients over features. It never changes.
+    """A function on a box or a mesh, as a tensor train over features. It never changes.
+
+    What is read off a verb's result is within ``min(100 tol, 0.1)`` of its natural scale: of
+    ``max |u|`` for a value away from jumps and singularities, of ``∫|u|`` for an integral, of the
+    variance for a variance, and of one for a Sobol index. Otherwise the reading is refined, or it
+    raises ``AccuracyError``. Functions add, subtract and multiply, also with numbers.
 
     Attributes
     ----------
@@ -36,22 +45,26 @@ class Function:
         Its axes: those of space, and then any parameters.
     features : tuple of Features
         One for each site of the train, on the unit box.
-    groups : tuple of tuple of int
-        The axes of each site.
     error_estimate : float
         The estimated relative L2 error. Arithmetic propagates it, to first order.
     history : History or None
         The steps that made it, if it was trained.
     evaluations : int
         At how many points ``fit`` evaluated its target.
+
+    Examples
+    --------
+    >>> u = tn.solve(tn.PDE(tn.Box([(0, 1)])), 8)
+    >>> round(u([[0.5]]).item(), 6), round((3 * u).integral().item(), 6)
+    (1.0, 2.0)
     """
 
     __array_ufunc__ = None  # so that a NumPy scalar on the left defers to this class
-    on_mesh = False
-    dtype = torch.float64  # of its values; its coefficients are always float64
     history: Any = None
     evaluations = 0
     links: tuple[Link, ...] = ()
+    evidence = Evidence()
+    _strict = True
 
     def __init__(
         self,
@@ -62,260 +75,393 @@ class Function:
         error_estimate: float = 0.0,
         integrated: Iterable[int] = (),
     ) -> None:
-        self.box, self.features, self.train = box, tuple(features), train
-        self.groups = groups or box.groups()
-        self.error_estimate = float(error_estimate)
-        self._integrated = frozenset(integrated)
+        kind = MeshExpansion if isinstance(features[0], OnMesh) else Expansion
+        self.guarantee = Guarantee(
+            kind(box, features, train, groups, float(error_estimate), integrated)
+        )
+
+    @staticmethod
+    def _under(guarantee: Guarantee) -> Function:
+        function = Function.__new__(Function)
+        function.guarantee = guarantee
+        return function
 
     @staticmethod
     def of(box: Box, function: Separated, integrated: Iterable[int] = ()) -> Function:
-        whole = function.over(range(box.dim))
-        features = shared(legendre_on, whole.partitions)
-        return Function(box, features, whole.train, None, function.error, integrated)
+        """The function with a separated form."""
+        return Function._under(Guarantee(Expansion.of(box, function, integrated)))
 
-    @property
-    def axes(self) -> list[int]:
-        """Those that are not integrated out."""
-        return [axis for axis in range(self.box.dim) if axis not in self._integrated]
+    @staticmethod
+    def over(box: Box, space: OnMesh, function: Separated) -> Function:
+        """The function on a mesh whose axis zero holds coefficients of the features ``space``."""
+        return Function._under(Guarantee(MeshExpansion.over(box, space, function)))
+
+    # The solvers' view of a function is its expansion.
+    expansion = property(lambda self: self.guarantee.expansion)
+    box = property(lambda self: self.expansion.box)
+    features = property(lambda self: self.expansion.features)
+    groups = property(lambda self: self.expansion.groups)
+    train = property(lambda self: self.expansion.train)
+    axes = property(lambda self: self.expansion.axes)
+    separated = property(lambda self: self.expansion.separated)
+    compact = property(lambda self: self.expansion.compact)
+    error_estimate = property(lambda self: self.expansion.error)
+    dtype = property(lambda self: self.expansion.dtype)
+    device = property(lambda self: self.train.device)
+    on_mesh = property(lambda self: isinstance(self.expansion, MeshExpansion))
+
+    def at_unit(self, unit: Tensor) -> Tensor:
+        """Values at points of the unit box, which are not checked."""
+        return self.expansion.at_unit(unit)
 
     def on(self, box: Box) -> Function | None:
-        """The same function on a box with the same space and more or fewer other axes, or None
-        if it does not fit there."""
-        if box == self.box:
-            return self
-        own, place = self.box.axes, {axis: k for k, axis in enumerate(box.axes)}
-        space = len(self.box.space)
-        if space and (own[:space] != box.axes[:space] or space != len(box.space)):
-            return None
-        if self.on_mesh or not all(own[axis] in place for axis in self.axes):
-            return None
-        function = self.separated.integrated(sorted(self._integrated))
-        axes = tuple(place.get(own[axis], 0) for axis in function.axes)
-        gone = set(range(box.dim)) - {place[own[axis]] for axis in self.axes}
-        return Function.of(box, replace(function, axes=axes), gone)
+        """The same function on a box with the same space, or None if it does not fit there."""
+        moved = self.expansion.on(box)
+        return moved and self._under(Guarantee(moved))
 
-    @cached_property
-    def separated(self) -> Separated:
-        """This function over orthonormal polynomials, one site for each axis."""
-        return replace(ungrouped(self.features, self.groups, self.train), error=self.error_estimate)
-
-    @cached_property
-    def compact(self) -> Separated:
-        """The same, rounded to well within its error."""
-        return self.separated.rounded(self._slack)
-
-    @property
-    def _slack(self) -> float:
-        return min(max(LOSSLESS, self.error_estimate / 100), 1e-6)  # max passes over a NaN
-
-    def _with(self, train: Train) -> Self:
-        """A copy with other coefficients, and without what was computed from the old ones."""
+    def _with(self, **attributes: Any) -> Self:
         result = copy(self)
-        result.train = train
-        for name in ("separated", "compact", "_single"):
-            vars(result).pop(name, None)
+        for name, value in attributes.items():
+            setattr(result, name, value)
         return result
 
     def with_estimate(self, error: float) -> Self:
-        result = self._with(self.train)
-        result.error_estimate = float(error)
-        return result
+        """The same function with another error estimate."""
+        return self._with(guarantee=Guarantee(self.expansion.changed(error=error)))
 
-    def rescaled(self, factor: float, log: float = 0.0) -> Self:
-        """Times ``factor · exp(log)``, as a constant to autograd."""
-        return self._with(self.train.scaled(factor, log)).detach()
-
-    def linked(self, links: Iterable[Link]) -> Self:
-        result = copy(self)
-        result.links = tuple(links)
-        return result
+    def with_evidence(self, **parts: Any) -> Self:
+        """The same function, with more of the ``Evidence`` of where it errs."""
+        return self._with(evidence=replace(self.evidence, **parts))
 
     def with_companion(self, companion: Function | Callable[[], Function]) -> Self:
-        """The function with another solution of its problem, perhaps built on demand, whose
-        difference from it shows where it errs."""
-        return self
+        """The same function, with another solution of its problem, perhaps built on demand."""
+        if isinstance(companion, Function):
+            known = companion.evidence if self.evidence == Evidence() else self.evidence
+            return self._with(evidence=replace(known, companion=lambda: companion.expansion))
+        return self.with_evidence(companion=lambda: companion().expansion, defect=untruncated)
+
+    def guaranteed(
+        self,
+        tol: float,
+        context: Context,
+        solve: Callable[[float, Context], Function] | None = None,
+    ) -> Self:
+        """The same function, with readings that keep the contract for ``tol``. ``solve`` gives it
+        again to another tolerance."""
+
+        def tighter(tol: float, context: Context) -> Guarantee:
+            assert solve is not None
+            return solve(tol, context).guaranteed(tol, context, solve).guarantee
+
+        return self._with(
+            guarantee=Solved(self.expansion, tol, self.evidence, context, solve and tighter)
+        )
+
+    def lenient(self) -> Self:
+        """The same function, whose readings never solve again and never raise, as for a plot."""
+        return self._with(links=(), _strict=False)
+
+    def _derived(self, guarantee: Guarantee, links: Iterable[Link]) -> Function:
+        return self._under(guarantee)._with(links=tuple(links), _strict=self._strict)
+
+    def rescaled(self, factor: float, log: float = 0.0) -> Self:
+        """The function times ``factor · exp(log)``, as a constant to autograd."""
+        scaled = arithmetic.scaled(self.guarantee, factor, log)
+        return self._with(guarantee=scaled, links=(), evidence=Evidence())
+
+    def linked(self, links: Iterable[Link]) -> Self:
+        """The same function, which depends on tensors through these links."""
+        return self._with(links=tuple(links))
 
     def detach(self) -> Self:
-        """The same function, from which no gradient flows to the tensors of ``values``."""
+        """The same function, from which no gradient flows to the tensors of ``values``.
+
+        Returns
+        -------
+        Function
+        """
         return self.linked(()) if self.links else self
 
-    @property
-    def device(self) -> torch.device:
-        return self.train.device
-
+    @isolated()
     def to(self, target: torch.device | str | torch.dtype) -> Function:
-        """On another device; or evaluated in float32 or float64, with its estimate to match."""
+        """The function on another device, or evaluated in another precision.
+
+        Parameters
+        ----------
+        target : device or dtype
+            ``torch.float32`` adds its rounding error to the estimate. Coefficients stay float64.
+
+        Returns
+        -------
+        Function
+        """
         if not isinstance(target, torch.dtype):
-            return (
-                self if torch.device(target) == self.device else self._with(self.train.to(target))
+            if self.train.log_weights.to(target).device == self.device:
+                return self
+            return self._with(
+                guarantee=arithmetic.converted(
+                    self.guarantee, lambda e: e.changed(e.train.to(target))
+                )
             )
         if target not in (torch.float32, torch.float64):
             raise ValueError(f"A Function is evaluated in float32 or float64, not {target}.")
-        # Over orthonormal polynomials nothing cancels, as it may over other features.
-        plain = self if self.on_mesh else self._like(self.separated, self._integrated)
-        result = plain._with(plain.train.balanced()).linked(self.links)
-        result.dtype = target
         rounding = torch.finfo(target).eps * (8 + 4 * self.box.dim) * (target != self.dtype)
-        return result.with_estimate(self.error_estimate + rounding)
+
+        def converted(expansion: Expansion) -> Expansion:
+            plain = expansion.orthonormal()
+            result = plain.changed(plain.train.balanced(), expansion.error + rounding)
+            result.dtype = target
+            return result
+
+        return self._with(guarantee=arithmetic.converted(self.guarantee, converted))
 
     def _unit(self, points: Any) -> Tensor:
         """Points may leave out the columns of the axes that were integrated out."""
-        left = self.axes
-        if self._integrated and left and np.shape(points)[1:] == (len(left),):
-            rest = Box.of([self.box.axes[axis] for axis in left])
-            part = rest.to_unit(points, self.train.log_weights)
+        left, like = self.axes, self.train.log_weights
+        if 0 < len(left) < self.box.dim and np.shape(points)[1:] == (len(left),):
+            part = Box.of([self.box.axes[axis] for axis in left]).to_unit(points, like)
             index = torch.tensor(left, device=part.device)
-            return part.new_zeros(len(part), self.box.dim).index_copy(1, index, part)
-        return self.box.to_unit(points, self.train.log_weights)
+            unit = part.new_zeros(len(part), self.box.dim).index_copy(1, index, part)
+        else:
+            unit = self.box.to_unit(points, like)
+        single = getattr(points, "dtype", None) in (torch.float32, np.float32)
+        self.expansion.check_inside(unit, 1e-6 if single else 1e-11)
+        return unit
 
-    def at_unit(self, unit: Tensor) -> Tensor:
-        def basis(site: int, x: Tensor) -> Tensor:
-            group = self.groups[site]
-            columns = x[:, group[0], None] if len(group) == 1 else x[:, list(group)]
-            return self.features[site].values(columns)
+    def _read(self, reading: Reading) -> Tensor:
+        try:
+            return self.guarantee.read(reading, refine=self._strict)
+        except AccuracyError:
+            if self._strict:
+                raise
+            return self.expansion.read(reading)
 
-        return evaluate(self.train, unit.to(self.dtype), basis)
-
+    @isolated()
     def __call__(self, points: Any) -> Tensor:
-        """Values ``(n,)`` at points ``(n, d)``, differentiable with respect to the points."""
-        unit = self._unit(points)
-        return tracked(self.at_unit(unit), self.links, partial(_values, unit))
+        """The values at some points, which are differentiable with respect to the points.
 
-    def grad(self, points: Any) -> Tensor:
-        """Gradients ``(n, d)`` at points ``(n, d)``, differentiable in their turn."""
+        Parameters
+        ----------
+        points : array_like, shape (n, d)
+            The columns of any parameters follow those of space.
+
+        Returns
+        -------
+        Tensor, shape (n,)
+
+        Raises
+        ------
+        AccuracyError
+            If a value is not certain, and cannot be refined.
+        ValueError
+            If a point lies outside the domain.
+        """
         unit = self._unit(points)
-        graph = torch.is_grad_enabled() and unit.requires_grad
-        parts = []
+        return tracked(self._read(Reading(unit)), self.links, partial(_values, unit))
+
+    @isolated()
+    def grad(self, points: Any) -> Tensor:
+        """The gradients at some points, differentiable in their turn. ``tol`` does not bound them.
+
+        Parameters
+        ----------
+        points : array_like, shape (n, d)
+
+        Returns
+        -------
+        Tensor, shape (n, d)
+        """
+        unit = self._unit(points)
+        graph, parts = torch.is_grad_enabled() and unit.requires_grad, []
         with torch.enable_grad():
             for chunk in unit.split(max(16, chunk_rows(self.train) * 32 // max(32, self.box.dim))):
-                chunk = chunk if graph else chunk.detach().requires_grad_()
+                chunk = chunk if graph else chunk.detach().clone().requires_grad_()
                 parts += torch.autograd.grad(self.at_unit(chunk).sum(), chunk, create_graph=graph)
         gradient = (torch.cat(parts) / unit.new_tensor(self.box.lengths)).to(self.dtype)
         gradient = tracked(gradient, self.links, partial(_slopes, self.box, unit))
-        if np.shape(points)[1] == self.box.dim:
-            return gradient
-        return gradient[:, self.axes]
+        return gradient if np.shape(points)[1] == self.box.dim else gradient[:, self.axes]
 
-    def _log_measure(self, axes: Iterable[int]) -> float:
-        return float(self.box.log_measures[[a for a in axes if a not in self._integrated]].sum())
-
-    def averaged(self, axes: Sequence[int]) -> Separated:
-        return self.separated.integrated(axes)
-
-    def _like(self, function: Separated, integrated: Iterable[int]) -> Function:
-        """A function that was computed from ``separated``."""
-        return Function.of(self.box, function, integrated)
-
+    @isolated()
     def integral(self) -> Tensor:
-        """The integral over the domain, with parameters weighted by their laws."""
-        axes = range(self.box.dim)
-        mean = self.averaged(axes).train
-        mantissa, log = log_sum(mean.cores[0].flatten(), mean.log_weights)
-        measure = self._log_measure(axes)
-        value = mantissa * (log + measure).exp() if mantissa else mantissa
+        """The integral over the domain, with parameters weighted by their laws.
+
+        Returns
+        -------
+        Tensor
+            A scalar.
+
+        Raises
+        ------
+        AccuracyError
+            If the integral is not certain, and cannot be refined.
+        """
+        axes = frozenset(range(self.box.dim))
+        measure, nowhere = (
+            self.expansion.log_measure(axes),
+            self.train.log_weights.new_zeros(1, len(axes)),
+        )
+        value = self._read(Reading(nowhere, axes, measure))[0]
         return tracked(value, self.links, partial(_integral, None, measure))
 
+    @isolated()
     def log_norm(self) -> Tensor:
-        """The logarithm of the L2 norm, which exists where the norm itself would overflow."""
-        measure = self._log_measure(range(self.box.dim))
+        """The logarithm of the L2 norm, which exists where the norm itself would overflow.
+
+        Returns
+        -------
+        Tensor
+            A scalar.
+        """
+        measure = self.expansion.log_measure(range(self.box.dim))
         log = self.separated.log_norm + measure / 2
 
-        def reading(weight: Tensor) -> Functional:
-            return _integral(self.rescaled(1.0, -2 * log), measure, weight)
+        def functional(weight: Tensor) -> Functional:
+            return _integral(self.rescaled(1.0, -2 * log).lenient(), measure, weight)
 
-        return tracked(self.train.log_weights.new_tensor(log), self.links, reading)
+        return tracked(self.train.log_weights.new_tensor(log), self.links, functional)
 
     def norm(self) -> Tensor:
-        """The L2 norm. That of a difference is accurate to the rounding error of its terms."""
+        """The L2 norm. That of a difference is accurate to the rounding error of its terms.
+
+        Returns
+        -------
+        Tensor
+            A scalar.
+        """
         return self.log_norm().exp()
 
+    @isolated()
     def integrate(self, symbols: Any) -> Function:
-        """The integral over some axes, as a function of the others.
+        """The integral over the whole of some axes, as a function of the others.
 
-        It takes points with or without the columns of those axes. With no axis left, ``float``
-        gives its value.
+        Parameters
+        ----------
+        symbols : symbol or list of symbols
+            On a mesh, the axes of space go all together.
+
+        Returns
+        -------
+        Function
+            It takes points with or without the columns of those axes. With no axis left, ``float``
+            gives its value.
         """
-        names = symbols if isinstance(symbols, Iterable) else [symbols]
-        axes = {self.box.axis(name) for name in names}
-        if axes & self._integrated:
-            again = self.box.x[min(axes & self._integrated)]
-            raise ValueError(f"{again} is integrated out already.")
-        mean = self.averaged(sorted(axes))
-        growth = 0.0 if mean.is_zero else min(700.0, self.separated.log_norm - mean.log_norm)
-        mean = replace(mean, error=self.error_estimate * math.exp(growth))
-        result = self._like(mean.scaled(log=self._log_measure(axes)), self._integrated | axes)
-        return result.linked(chained(self.links, lambda f: f.integrate(axes)))
+        names = list(symbols) if isinstance(symbols, Iterable) else [symbols]
+        first = list(names[0]) if names and isinstance(names[0], Iterable) else names
+        if (
+            len(first) == 3
+            and isinstance(first[0], sp.Symbol)
+            and not all(isinstance(n, sp.Symbol) for n in first)
+        ):
+            raise ValueError(
+                f"integrate takes whole axes, and no limits such as {tuple(first)}. Multiply by "
+                f"tn.fit of the interval's indicator function, and integrate the product."
+            )
+        axes = frozenset(self.box.axis(name) for name in names)
+        if twice := axes & self.expansion.integrated or (len(axes) < len(names) and axes):
+            raise ValueError(f"{self.box.x[min(twice)]} is integrated out already.")
+        links = chained(self.links, lambda f: f.integrate(axes))
+        return self._derived(arithmetic.integrated(self.guarantee, axes), links)
 
     def _random(self) -> list[int]:
-        if not (axes := [axis for axis in self.box.random if axis not in self._integrated]):
+        if not (axes := [axis for axis in self.axes if axis in self.box.random]):
             raise ValueError(
                 f"{self} has no parameters to take moments over. Use integral() for space."
             )
         return axes
 
     def mean(self) -> Function:
-        """The mean over the parameters, as a function of space."""
+        """The mean over the parameters.
+
+        Returns
+        -------
+        Function
+            Of space. If space is integrated out too, ``float`` gives its value.
+        """
         return self.integrate(self._random())
 
+    @isolated()
     def variance(self) -> Function:
-        """The variance over the parameters, as a function of space."""
-        gone, count = self._integrated.union(self._random()), len(self.box.random)
-        function = self.separated
-        if not self.box.space:  # a site for the modes to live on
-            function = function.over(range(-1, count))
-        modes = statistics.fluctuations(function, len(function.axes) - count, self._slack)
-        own = self.detach()
-        return self._squares(modes, gone).linked(
-            chained(self.links, lambda f: 2 * ((own - own.mean()) * f).mean())
-        )
+        """The variance over the parameters, by contraction.
 
-    def _squares(self, parts: list[Separated], integrated: Iterable[int]) -> Function:
-        total = statistics.sum_of_squares(parts, self._slack)
-        return self._like(total if self.box.space else replace(total, axes=(0,)), integrated)
+        Returns
+        -------
+        Function
+            Of space. If space is integrated out too, ``float`` gives its value.
 
-    def sobol(self, points: Any = None) -> statistics.Sobol:
-        """The ``first``-order and ``total`` Sobol indices, as tensors with one entry for each
-        parameter. For a field they are shares of the variance integrated over space; given
-        ``points`` ``(n, d)`` of space, they are those at each point, ``(n, p)``.
-
-        A function without parameters has indices for its axes, taken as uniform.
+        Raises
+        ------
+        AccuracyError
+            If the variance is too small beside the mean to be certain, and cannot be refined.
         """
-        if not self.box.random:
-            return statistics.sobol(self.separated, 0)
-        if points is None:
-            sites = len(self.separated.axes)
-            return statistics.sobol(self.separated, sites - len(self.box.random))
-        space = Box.of(self.box.axes[: len(self.box.space)])
-        each = [
-            statistics.sobol(self._held(x), 0)
-            for x in space.to_unit(points, self.train.log_weights)
-        ]
-        return statistics.Sobol(*map(torch.stack, zip(*each, strict=True)))
+        self._random()
+        u = self.lenient()
+        links = chained(self.links, lambda f: 2 * ((u - u.mean()) * f).mean())
+        return self._derived(Guarantee(moments.variance(self.guarantee, self._strict)), links)
 
-    def _held(self, unit: Tensor) -> Separated:
-        """The function of the parameters at one point of space."""
-        function = self.compact
-        for axis, x in enumerate(unit.tolist()):
-            function = function.fixed(axis, x)
-        return function
+    @isolated()
+    def sobol(self, points: Any = None) -> Sobol:
+        """The Sobol indices of the parameters; without parameters, of the axes taken as uniform.
+
+        Parameters
+        ----------
+        points : array_like, shape (n, d), optional
+            Points of space. By default the indices are shares of the variance integrated over it.
+
+        Returns
+        -------
+        first, total : Tensor, shape (p,) or (n, p)
+            The first-order and the total indices.
+
+        Raises
+        ------
+        AccuracyError
+            If the variance is too small beside the mean to be certain, and cannot be refined.
+        ValueError
+            If the function does not vary.
+        """
+        if points is None or not self.box.random:
+            return moments.sobol(self.guarantee, None)
+        space = Box.of(self.box.axes[: len(self.box.space)])
+        return moments.sobol(self.guarantee, space.to_unit(points, self.train.log_weights))
 
     def __float__(self) -> float:
-        if len(self._integrated) < self.box.dim:
+        if self.axes:
             raise TypeError(
                 "Only a Function with every axis integrated out is a number, or can enter a SymPy "
                 "expression. Integrate it, or make the expression a Function with tn.fit."
             )
         return float(self.detach().integral())
 
-    def _combined(self, other: Any, operation: Any) -> Function:
-        if isinstance(other, Function):
-            return arithmetic.with_function(self, other, operation)
-        return arithmetic.with_number(self, other, operation)
+    @isolated()
+    def _combined(self, other: Any, operation: Operation) -> Function:
+        if not isinstance(other, Function):
+            return self._with_number(other, operation)
+        u, v = self.lenient(), other.lenient()
+        if operation is multiply:
+            links = chained(self.links, v.__mul__) + chained(other.links, u.__mul__)
+        elif u.box == v.box and u.axes == v.axes:
+            links = [*self.links, *other.links]
+        else:  # a change of one operand must take on the axes of the other
+            links = chained(self.links, (0 * v).__add__) + chained(other.links, (0 * u).__add__)
+        result = arithmetic.joined(self.guarantee, other.to(self.device).guarantee, operation)
+        return self._derived(result, links)
 
-    def joined(self, other: Function, operation: Any) -> Function:
-        """The sum or the product with a function on the same box, as a constant to autograd."""
-        parts = [f.compact if operation is multiply else f.separated for f in (self, other)]
-        return Function.of(self.box, operation(parts), self._integrated & other._integrated)
+    def _with_number(self, other: Any, operation: Operation) -> Function:
+        if (number := arithmetic.scalar(other)) is None:
+            if isinstance(other, sp.Expr):
+                raise TypeError(
+                    f"A Function does not combine with {other}. Use tn.fit({other}, box)."
+                )
+            return NotImplemented
+        if operation is multiply:
+            derivative = self.lenient()
+            result = self.rescaled(number).linked(chained(self.links, lambda f: f * number, number))
+        else:
+            derivative = self.of(self.box, Separated.constant(), range(self.box.dim))
+            result = self + derivative * number
+        if isinstance(other, Tensor) and other.requires_grad:
+            return result.linked([*result.links, Link([other], lambda: Known(derivative))])
+        return result
 
     def __add__(self, other: Any) -> Function:
         return self._combined(other, add)
@@ -340,33 +486,35 @@ class Function:
     __radd__ = __add__
     __rmul__ = __mul__
 
-    @cached_property
-    def _single(self) -> Train:
-        return self.train if self.train.terms == 1 else rounded(self.train, self._slack)
-
     @property
+    @isolated()
     def ranks(self) -> tuple[int, ...]:
         """The ranks of ``to_tensorly()``, with the outer ones."""
-        return self._single.ranks
+        return self.expansion.single.ranks
 
+    @isolated()
     def to_tensorly(self, format: str = "tt") -> Any:
         """The coefficients over ``features``, with the scale spread over the cores.
 
-        ``"tt"`` gives a ``TTTensor``; a sum of products is first rounded to a hundredth of the
-        error estimate. ``"cp"`` gives such a sum as it is, as a ``CPTensor``.
+        Parameters
+        ----------
+        format : {"tt", "cp"}
+            For "tt", a sum of products is first rounded to a hundredth of the error estimate.
+            "cp" gives such a sum as it is.
+
+        Returns
+        -------
+        TTTensor or CPTensor
         """
         export.check_format(format)
-        train = self.train if format == "cp" else self._single
+        train = self.train if format == "cp" else self.expansion.single
         export.check_size((core.shape for core in train.cores), "Solve to a looser tol.")
         return export.to_cp(train) if format == "cp" else export.to_tt(train)
-
-    def _where(self) -> str:
-        return repr(self.box)
 
     def __repr__(self) -> str:
         terms = f"{self.train.terms} terms of " if self.train.terms > 1 else ""
         return (
-            f"Function({self._where()}, {terms}rank {max(self.train.ranks)}, up to "
+            f"Function({self.expansion}, {terms}rank {max(self.train.ranks)}, up to "
             f"{max(self.train.modes)} features a site, error estimate {self.error_estimate:.1e})"
         )
 

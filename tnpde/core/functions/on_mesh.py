@@ -10,13 +10,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tnpde.core.functions.function import Function
+from tnpde.core.functions.expansion import Expansion, Operation
 from tnpde.core.functions.grouping import ungrouped
 from tnpde.core.functions.separated import Separated, multiply
 from tnpde.core.spaces.box import Box
@@ -38,22 +37,20 @@ def vector(values: Tensor) -> Separated:
     return indexed(Train.of([values[None, :, None]]), (), ())
 
 
-class MeshFunction(Function):
-    """A function on a mesh, and of any parameters."""
-
-    on_mesh = True
+class MeshExpansion(Expansion):
+    """An expansion whose first site is a mesh."""
 
     @staticmethod
     def over(
         box: Box, space: OnMesh, function: Separated, integrated: Iterable[int] = ()
-    ) -> MeshFunction:
+    ) -> MeshExpansion:
         """The function whose axis zero holds coefficients of the features ``space``."""
         others = range(len(box.space), box.dim)
         whole = function.over([0, *others])
         whole = whole.projected([Partition(degrees=(space.size - 1,)), *whole.partitions[1:]])
         features = [space, *map(legendre_on, whole.partitions[1:])]
         groups = (tuple(box.space), *((axis,) for axis in others))
-        return MeshFunction(box, features, whole.train, groups, function.error, integrated)
+        return MeshExpansion(box, features, whole.train, groups, function.error, integrated)
 
     @property
     def space(self) -> OnMesh:
@@ -66,7 +63,7 @@ class MeshFunction(Function):
         train = Train((first, *self.train.cores[1:]), self.train.log_weights)
         stand_in = legendre_on(Partition(degrees=(len(matrix) - 1,)))
         function = ungrouped([stand_in, *self.features[1:]], ((0,), *self.groups[1:]), train)
-        return replace(function, error=self.error_estimate)
+        return replace(function, error=self.error)
 
     @cached_property
     def _frame(self) -> tuple[Tensor, Tensor]:
@@ -80,13 +77,11 @@ class MeshFunction(Function):
     def separated(self) -> Separated:
         return self._with_first(self._frame[1])
 
-    def _unit(self, points: Any) -> Tensor:
-        unit = super()._unit(points)
-        rough = getattr(points, "dtype", None) in (torch.float32, np.float32)
-        self._check_inside(unit, 1e-6 if rough else 1e-11)
-        return unit
+    @property
+    def volume(self) -> float:  # type: ignore[override]
+        return float(self.space.meshes[0].volumes.sum())
 
-    def _check_inside(self, unit: Tensor, slack: float) -> None:
+    def check_inside(self, unit: Tensor, slack: float) -> None:
         space = unit.detach()[:, : self.space.dim].cpu().double().numpy()
         outside = self.space.meshes[0].locate(space, slack)[0] < 0
         if outside.any():
@@ -102,19 +97,19 @@ class MeshFunction(Function):
             raise ValueError("On a mesh, the axes of space are integrated all together, or none.")
         return self._with_first(self.space.moments[0][None]).integrated(axes)
 
-    def _like(self, function: Separated, integrated: Iterable[int]) -> Function:
+    def like(self, function: Separated, integrated: Iterable[int]) -> Expansion:
         if 0 in integrated:
-            return Function.of(self.box, function, integrated)
+            return Expansion.of(self.box, function, integrated)
         return self.over(self.box, Derived([self.space], self._frame[0]), function, integrated)
 
     def _modes(self, parts: Sequence[Separated]) -> Tensor:
         """Functions of space alone, as columns of coefficients of ``space``."""
         return self._frame[0] @ torch.stack([part.train.dense().cpu() for part in parts], 1)
 
-    def _squares(self, parts: list[Separated], integrated: Iterable[int]) -> Function:
+    def squares(self, parts: list[Separated], integrated: Iterable[int]) -> Expansion:
         modes = self._modes(parts)
         space = Derived([self.space], modes, modes, modes.new_ones(len(parts), 1))
-        one = replace(Separated.constant().to(self.device), error=2 * parts[0].error)
+        one = replace(Separated.constant().to(self.train.device), error=2 * parts[0].error)
         return self.over(self.box, space, one, integrated)
 
     def leading(self, unit: Tensor) -> Tensor:
@@ -122,34 +117,57 @@ class MeshFunction(Function):
         columns = self._frame[0] @ self.compact.train.cores[0][0, 0].cpu()
         return torch.cat([self.space.values(chunk) @ columns for chunk in unit.split(4096)])
 
-    def _held(self, unit: Tensor) -> Separated:
-        self._check_inside(unit[None], 1e-6)
+    def held(self, unit: Tensor) -> Separated:
+        self.check_inside(unit[None], 1e-6)
         return self._with_first(self.space.values(unit[None])).integrated([0])
 
-    def _lifted(self, other: Function) -> MeshFunction:
+    def orthonormal(self) -> Expansion:
+        return self
+
+    def on(self, box: Box) -> Expansion | None:
+        return self if box == self.box else None
+
+    def probes(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        corners = rng.choice(self.space.meshes[0].corners, 4 * count)
+        points = self.box.draw(len(corners), rng)
+        points[:, : self.space.dim] = (
+            rng.dirichlet(np.full(corners.shape[1], 0.5), (len(corners), 1)) @ corners
+        )[:, 0]
+        return points
+
+    def log_christoffel(self, unit: np.ndarray) -> np.ndarray:
+        return np.zeros(len(unit))  # space is one site, so rounding hides nothing in it
+
+    def singular_directions(self, unit: np.ndarray, width: float) -> np.ndarray:
+        """A mesh is graded towards its singularities, so a small cell counts as beside one."""
+        cells = self.space.meshes[0]
+        sizes = np.ptp(cells.corners[cells.locate(unit[:, : cells.dim], 1e-6)[0]], axis=1).max(1)
+        return cells.dim * (sizes < width)
+
+    def _lifted(self, other: Expansion) -> MeshExpansion:
         """Another function, as one on this mesh and box."""
-        if not other.on_mesh:
+        if not isinstance(other, MeshExpansion):
             moved = other.on(self.box)
-            if moved is not None and moved._integrated >= set(self.box.space):
+            if moved is not None and moved.integrated >= set(self.box.space):
                 one = torch.from_numpy(np.ones((len(self.space.meshes[0]), 1, 1)))
                 constant = moved.separated.integrated(self.box.space)
                 space = Patches(self.space.meshes[0], 0, one)
-                return self.over(self.box, space, constant, moved._integrated - set(self.box.space))
-        elif isinstance(other, MeshFunction) and other.box.axes == self.box.axes[: other.box.dim]:
+                return self.over(self.box, space, constant, moved.integrated - set(self.box.space))
+        elif other.box.axes == self.box.axes[: other.box.dim]:
             ours, theirs = self.space.meshes[0], other.space.meshes[0]
             inside = (theirs.locate(ours.corners.mean(1))[0] >= 0).all()
             if inside and np.isclose(ours.volumes.sum(), theirs.volumes.sum(), rtol=1e-10):
-                gone = other._integrated.union(range(other.box.dim, self.box.dim))
-                own = other._with_first(torch.from_numpy(np.eye(other.space.size)))
-                return self.over(self.box, other.space, own, gone)
+                gone = other.integrated.union(range(other.box.dim, self.box.dim))
+                coefficients = other._with_first(torch.from_numpy(np.eye(other.space.size)))
+                return self.over(self.box, other.space, coefficients, gone)
         raise ValueError(f"The functions live on different domains: {self} and {other}.")
 
-    def joined(self, other: Function, operation: Any) -> Function:
-        if other.on_mesh and other.box.dim > self.box.dim:
+    def joined(self, other: Expansion, operation: Operation) -> Expansion:
+        if isinstance(other, MeshExpansion) and other.box.dim > self.box.dim:
             return other.joined(self, operation)
         pair = self, self._lifted(other)
-        gone = pair[0]._integrated & pair[1]._integrated
-        (a, first), (b, second) = map(MeshFunction._pod, pair)
+        gone = pair[0].integrated & pair[1].integrated
+        (a, first), (b, second) = map(MeshExpansion._pod, pair)
         frames, (m, n) = torch.block_diag(first, second), (first.shape[1], second.shape[1])
         spaces = [f.space for f in pair]
         # Spread over all pairs, or side by side, the coefficients multiply or add entry by entry.
@@ -169,8 +187,8 @@ class MeshFunction(Function):
         result = self.over(self.box, Derived(spaces, frames), total, gone)
         if result.separated.is_zero:
             return result
-        return result.with_estimate(
-            total.error * np.exp(total.log_norm - result.separated.log_norm)
+        return result.changed(
+            error=total.error * np.exp(total.log_norm - result.separated.log_norm)
         )
 
     def _pod(self) -> tuple[Separated, Tensor]:
@@ -179,7 +197,7 @@ class MeshFunction(Function):
         basis = left_singular(function.train.cores[0][0, 0])[0].cpu()
         return _first_mapped(function, basis.T.numpy()), self._frame[0] @ basis
 
-    def _where(self) -> str:
+    def __str__(self) -> str:
         rest = f" × {Box.of(self.box.axes[self.space.dim :])}" if self.box.random else ""
         return f"a mesh of {max(map(len, self.space.meshes)):,} cells{rest}"
 
@@ -192,5 +210,10 @@ def _first_mapped(function: Separated, matrix: np.ndarray) -> Separated:
 
 def _spread(function: Separated, matrix: np.ndarray) -> Separated:
     """With axis zero cut into one constant piece for each row of the matrix."""
-    own, cells = _first_mapped(function, matrix), Partition.at(np.arange(len(matrix)) / len(matrix))
-    return replace(own, partitions=(cells, *own.partitions[1:])).scaled(1 / len(matrix) ** 0.5)
+    mapped, cells = (
+        _first_mapped(function, matrix),
+        Partition.at(np.arange(len(matrix)) / len(matrix)),
+    )
+    return replace(mapped, partitions=(cells, *mapped.partitions[1:])).scaled(
+        1 / len(matrix) ** 0.5
+    )

@@ -23,10 +23,13 @@ from tnpde.core.spaces.resolve import Resolved
 from tnpde.core.tensors.evaluation import evaluate
 from tnpde.core.tensors.modes import mode_vectors
 from tnpde.core.tensors.mpo import ProductTerm, mpo_from_products
-from tnpde.core.tensors.norms import distance, log_norm
+from tnpde.core.tensors.norms import distance, log_norm, term_norms
 from tnpde.core.tensors.plans import shared
-from tnpde.core.tensors.rounding import LOSSLESS, rounded
+from tnpde.core.tensors.rounding import LOSSLESS, left_singular, rounded
 from tnpde.core.tensors.train import Train, on_mode
+
+_HIDDEN = math.log(1e-4)  # the share in L2 below which a term may be lost to a solver
+_FEW_TERMS = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -141,6 +144,40 @@ class Separated:
             )
         ]
 
+    def peak(self) -> np.ndarray:
+        """For each axis, the node at which the function is largest in the mean square over the
+        others. For a product that is its peak."""
+
+        def node(part: Partition, columns: Tensor) -> float:
+            values = legendre.at_nodes(part, part) @ columns.cpu()
+            return part.rule[0][int(values.norm(dim=1).argmax())]
+
+        return np.array(shared(node, self.partitions, mode_vectors(self.train)))
+
+    def log_mass(self) -> float:
+        """A lower bound of the log of the mean absolute value, which is sharp for a product: the
+        mean of the function times the sign of each axis's leading mode vector."""
+
+        def row(part: Partition, columns: Tensor) -> Tensor:
+            basis = legendre.at_nodes(part, part).to(columns)
+            signs = (basis @ left_singular(columns)[0][:, 0]).sign()
+            return (signs * columns.new_tensor(part.rule[1]))[None] @ basis
+
+        rows = shared(row, self.partitions, mode_vectors(self.train))
+        signed = self._reduced(dict(zip(self.axes, rows, strict=True)))
+        return max(signed.log_norm, self.integrated(self.axes).log_norm)
+
+    def summands(self) -> list[Separated]:
+        """Its terms, if they are few and some are far smaller than others in L2; or else itself.
+        ``add`` keeps such terms apart where they matter in another norm."""
+        if not 1 < self.train.terms <= _FEW_TERMS:
+            return [self]
+        logs = term_norms(self.train) + self.train.log_weights
+        if logs.max() - logs.min() < -_HIDDEN:
+            return [self]
+        terms = torch.arange(self.train.terms, device=self.train.device).split(1)
+        return [replace(self, train=self.train.selected(k)).single for k in terms]
+
     def fixed(self, axis: int, value: float) -> Separated:
         """The restriction to ``x[axis] = value``."""
         if axis not in self.axes:
@@ -196,8 +233,45 @@ def relative_error(function: Separated, reference: Separated, floor: float = 0.0
     return distance(first.train, second.train, floor)
 
 
+def _log_extremes(part: Separated) -> np.ndarray:
+    """The log of the greatest and of the mean absolute value of a product. For any other function
+    the L2 norm stands for both."""
+    if part.train.terms > 1 or max(part.train.ranks) > 1:
+        return np.full(2, part.log_norm)
+
+    def factor(partition: Partition, core: Tensor) -> np.ndarray:
+        values = abs(legendre.at_nodes(partition, partition) @ core.cpu().flatten()).numpy()
+        return np.log([values.max(), partition.rule[1] @ values])
+
+    return float(part.train.log_weights) + np.sum(
+        shared(factor, part.partitions, part.train.cores), 0
+    )
+
+
 def add(parts: Sequence[Separated]) -> Separated:
-    """The rounded sum. It stays a sum of products where that is the smaller form."""
+    """The rounded sum. It stays a sum of products where that is the smaller form.
+
+    With many axes, a part that is negligible in L2 may hold the peak or half the mass. Rounding
+    would drop it, so it stays a term of its own.
+    """
+    if len({axis for part in parts for axis in part.axes}) < 4:
+        return _rounded_sum(parts)
+    parts = [term for part in parts if not part.is_zero for term in part.summands()] or [parts[0]]
+    norms = np.array([part.log_norm for part in parts])
+    if not (small := norms < norms.max() + _HIDDEN).any():
+        return _rounded_sum(parts)
+    extremes = np.array([_log_extremes(part) for part in parts])
+    hidden = small & ((extremes - extremes.max(0)).max(1) > norms - norms.max() - _HIDDEN / 2)
+    hidden &= (extremes - extremes.max(0)).max(1) > math.log(LOSSLESS)
+    if not 0 < hidden.sum() < _FEW_TERMS:
+        return _rounded_sum(parts)
+    visible = _rounded_sum([part for part, apart in zip(parts, hidden, strict=True) if not apart])
+    terms = aligned([visible.single, *(parts[k].single for k in np.flatnonzero(hidden))])
+    error = max(term.error for term in terms)
+    return replace(terms[0], train=Train.stack([term.train for term in terms]), error=error)
+
+
+def _rounded_sum(parts: Sequence[Separated]) -> Separated:
     parts = [part for part in parts if not part.is_zero] or [parts[0]]
     if len(parts) == 1:
         return parts[0]

@@ -5,7 +5,7 @@ the squared mean keeps its digits.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from typing import NamedTuple
@@ -45,28 +45,39 @@ def _from_right(gram: Tensor, core: Tensor) -> Tensor:
     return (core @ gram).flatten(1) @ core.flatten(1).T
 
 
-def sobol(function: Separated, first: int) -> Sobol:
-    """The indices of the sites from ``first`` on. Variances are integrated over those before."""
+def _parts(function: Separated, first: int) -> Callable[[bool, bool], Tensor]:
+    """The map from whether the sites on the left and on the right vary too, to each site's part of
+    the variance of a function of norm one."""
     cores, means, rests = _split(function)
-    averaged = cores[:first] + means[first:]
-    one = cores[0].new_ones(1, 1)
-    lefts = [list(accumulate(own, _from_left, initial=one)) for own in (averaged, cores)]
+    averaged, one = cores[:first] + means[first:], cores[0].new_ones(1, 1)
+    lefts = [list(accumulate(sites, _from_left, initial=one)) for sites in (averaged, cores)]
     rights = [
-        list(accumulate(own[::-1], _from_right, initial=one))[::-1] for own in (averaged, cores)
+        list(accumulate(sites[::-1], _from_right, initial=one))[::-1] for sites in (averaged, cores)
     ]
 
-    def parts(left: int, right: int) -> Tensor:
+    def parts(left: bool, right: bool) -> Tensor:
         sites = range(first, len(cores))
         grams = (_from_left(lefts[left][k], rests[k]) * rights[right][k + 1] for k in sites)
         return torch.stack([gram.sum() for gram in grams]).clamp(min=0)
 
-    variance = parts(0, 1).sum()  # by the first parameter on which each part depends
+    return parts
+
+
+def log_deviation(function: Separated, first: int) -> float:
+    """The log of the deviation over the sites from ``first`` on, in L2 over those before."""
+    return float(_parts(function, first)(False, True).sum().log()) / 2 + function.log_norm
+
+
+def sobol(function: Separated, first: int) -> Sobol:
+    """The indices of the sites from ``first`` on. Variances are integrated over those before."""
+    parts = _parts(function, first)
+    variance = parts(False, True).sum()  # by the first parameter on which each part depends
     if not variance > max(function.error / 10, 1e-14) ** 2:
         raise ValueError(
             f"The function has no Sobol indices: its deviation is {variance.sqrt():.1e} of its "
             f"norm, which its error of {function.error:.1e} cannot tell from zero."
         )
-    return Sobol(parts(0, 0) / variance, parts(1, 1) / variance)
+    return Sobol(parts(False, False) / variance, parts(True, True) / variance)
 
 
 def fluctuations(function: Separated, first: int, tol: float) -> list[Separated]:
@@ -97,7 +108,7 @@ def sum_of_squares(parts: Sequence[Separated], tol: float) -> Separated:
     if parts[0].is_zero:
         return parts[0]
     slack = (tol * math.exp(min(2 * (parts[0].log_norm - part.log_norm), 100)) for part in parts)
-    lean = (p.rounded(min(own / len(parts), 0.1)) for p, own in zip(parts, slack, strict=True))
+    lean = (p.rounded(min(share / len(parts), 0.1)) for p, share in zip(parts, slack, strict=True))
     total = multiply([first := next(lean), first])
     for part in lean:
         total = add([total, multiply([part, part])])

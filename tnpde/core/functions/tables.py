@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from tnpde.core.functions.function import Function
-from tnpde.core.functions.on_mesh import MeshFunction
+from tnpde.core.functions.on_mesh import MeshExpansion
 from tnpde.core.spaces import legendre
 from tnpde.core.tensors.plans import contract
 
@@ -19,8 +19,8 @@ def tabulated(u: Function, space: np.ndarray, others: np.ndarray) -> np.ndarray:
     right = y.new_ones(len(y), 1)
     for (core, part), column in zip(sites[first:][::-1], y.T.flip(0), strict=True):
         right = contract("rns,mn,ms->mr", core, legendre.evaluate(part, column), right)
-    if isinstance(u, MeshFunction):
-        left = u.leading(x)
+    if isinstance(u.expansion, MeshExpansion):
+        left = u.expansion.leading(x)
     else:
         left = x.new_ones(len(x), 1)
         for (core, part), column in zip(sites[:first], x.T, strict=True):

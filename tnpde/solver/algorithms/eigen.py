@@ -24,17 +24,18 @@ class Eigensystem:
         self.equation, self.tol, self.context = replace(equation, stationary=False), tol, context
         self.discretisation = discretise(self.equation, tol, context)
         try:
-            self.pairs = self._normalised(self.discretisation.eigenpairs(count, tol, context))
+            self.pairs = self._normalised(self.discretisation.eigenpairs(count, tol, context), tol)
         except AccuracyError as error:
             error.best = error.best and self._normalised(error.best)
             raise
 
-    def _normalised(self, pairs: Eigenpairs) -> Eigenpairs:
+    def _normalised(self, pairs: Eigenpairs, tol: float | None = None) -> Eigenpairs:
         """The pairs with functions of norm one, whose integrals are not negative."""
         functions = []
         for u in pairs.functions:
-            mean = u.averaged(range(u.box.dim))
+            mean = u.expansion.averaged(range(u.box.dim))
             negative = not mean.is_zero and mean.scaled(log=-mean.log_norm).mean() < 0
+            u = u if tol is None else u.guaranteed(tol, self.context)
             scaled = u.rescaled(-1.0 if negative else 1.0, -float(u.log_norm()))
             functions.append(scaled.to(self.context.device))
         return Eigenpairs(pairs.values, functions)

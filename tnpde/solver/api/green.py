@@ -1,5 +1,6 @@
 """``Green``: the solution operator of a PDE."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from typing import Any, overload
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tnpde.core.context import isolated
+from tnpde.core.context import Context, isolated, silent
 from tnpde.core.fields.field import Field, as_field
 from tnpde.core.functions.autograd import Derivatives, Link
 from tnpde.core.functions.function import Function
@@ -103,16 +104,18 @@ class Green:
             source.bound(box, bindings.numbers),
             guess and guess.bound(box, bindings.numbers),
         )
+        context = galerkin.context()
         with reporting(self._progress, "refine") as report:
             if self._solver is galerkin:
-                solution = galerkin.solution(
-                    source, replace(galerkin.context(), report=report), guess
-                )
+                solution = galerkin.solution(source, replace(context, report=report), guess)
                 u = solution.function
             elif guess is not None and problem.equation.nonlinearity:
                 raise ValueError(f"{self.method!r:.60} takes no guess. Use method=Galerkin().")
             else:
                 solution, u = None, self._solver(source, report)
+        u = u.guaranteed(
+            self.tol, context.for_readings(context.deadline.spent), self._tighter(source, u)
+        )
         if not bindings.tensors:
             return u
 
@@ -124,6 +127,19 @@ class Green:
             return known.derivatives(rates, self.tol, context)
 
         return u.linked([Link(bindings.tensors, derivatives)])
+
+    def _tighter(self, source: Field, u: Function) -> Callable[[float, Context], Function] | None:
+        """How a reading gets the solution for a source to a smaller tolerance."""
+        galerkin, method = self._galerkin, self.method
+
+        def solve(tol: float, context: Context) -> Function:
+            solver = method.prepare(as_pde(galerkin.equation), tol, galerkin.device, galerkin.seed)
+            if not isinstance(solver, Prepared):
+                return solver(source, silent)
+            guess = as_field(u, u.box, "guess") if galerkin.equation.nonlinearity else None
+            return solver.solution(source, context, guess).function
+
+        return solve
 
     def with_tol(self, tol: float) -> "Green":
         """The Green's function of the same PDE, with a new tolerance."""

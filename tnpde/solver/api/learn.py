@@ -89,6 +89,9 @@ class LearnedGreen(Green):
         self.model, self._galerkin, self._solver = model, prepared, self._checked
         self._bindings, self._progress = bindings, progress
 
+    def _tighter(self, source: Field, u: Function) -> None:
+        """The networks are as they were trained."""
+
     def _checked(self, source: Field, report: Report) -> Function:
         context = self._galerkin.context()
         with context.deadline.enforced():

@@ -62,6 +62,7 @@ class Trajectory:
         unbound: tuple[Problem, Bindings] | None = None,
     ) -> None:
         self._propagator, self._context, self._unbound = propagator, context, unbound
+        self._seconds = context.deadline.spent
         self._last: tuple[float, Function] | None = None
 
     @property
@@ -104,7 +105,8 @@ class Trajectory:
         if self._last is None or self._last[0] != time:
             context = self._context.restarted()
             with context.deadline.enforced():
-                self._last = time, propagator.at(time, context)
+                self._remember(time, propagator.at(time, context))
+        assert self._last is not None
         if self._unbound is None or not self._unbound[1].tensors:
             return self._last[1]
         problem, bindings = self._unbound
@@ -115,6 +117,13 @@ class Trajectory:
             return propagator.derivatives(time, rates, self._context.restarted())
 
         return self._last[1].linked([Link(bindings.tensors, derivatives)])
+
+    def _remember(self, time: float, u: Function) -> None:
+        def solve(tol: float, context: Context) -> Function:
+            problem = self._propagator.problem
+            return propagated(problem, time or self.t_end, tol, context).at(time, context)
+
+        self._last = time, u.guaranteed(self.tol, self._context.for_readings(self._seconds), solve)
 
     def __repr__(self) -> str:
         return f"Trajectory({self.pde}, t up to {self.t_end:g}, tol={self.tol:g})"

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tnpde.core.fields.cross import Request
+from tnpde.core.fields.field import Field
 from tnpde.core.functions.separated import Separated, add
 from tnpde.core.spaces.box import Face
 from tnpde.solver.problems.ellipticity import check_diffusion
@@ -68,6 +69,8 @@ class WeakForm:
     dear : bool
         Whether there are parameters or time. Singular values then fall slowly, and each digit
         that sweeps keep to spare costs much rank.
+    approximations : list of (Field, Separated)
+        Each coefficient that varies, with what stands for it.
     worst : (float, str)
         The largest relative error of a coefficient, and its name.
     """
@@ -76,6 +79,7 @@ class WeakForm:
         self.equation, self.box, self.boundary = equation, equation.box, equation.boundary
         self.worst, self.high_rank = (0.0, ""), bool(self.box.random) or self.box.timed
         self._split: dict[Hashable, tuple[float, Separated | None]] = {}
+        self.approximations: list[tuple[Field, Separated]] = []
         self.terms = [term for term in self._terms(request) if term.weight]
         self.values = separated_traces(self.boundary.values, request)
         self.fluxes = separated_traces(self.boundary.fluxes, request)
@@ -123,7 +127,9 @@ class WeakForm:
         ]
         for field, scale, trial, test in parts:
             if field.key not in self._split:
-                self._split[field.key] = self._normalised(field.separated(request), field.name)
+                weight, unit = self._normalised(field.separated(request), field.name)
+                self._split[field.key] = weight, unit
+                self.approximations += [] if unit is None else [(field, unit.scaled(weight))]
             weight, coefficient = self._split[field.key]
             axes = [*trial, *test]
             weight *= scale / math.prod(lengths[axes])

@@ -9,6 +9,7 @@ import numpy as np
 from tnpde.core.adapt import Attempt, adapt
 from tnpde.core.context import Context
 from tnpde.core.estimate import Estimate
+from tnpde.core.fields.approximations import Approximations
 from tnpde.core.fields.cross import Request
 from tnpde.core.fields.field import BlackBox, separated_source
 from tnpde.core.functions.autograd import Derivatives
@@ -18,6 +19,7 @@ from tnpde.core.limits import MIN_TOLERANCE, AccuracyError
 from tnpde.core.spaces.box import TIME
 from tnpde.solver.algorithms.rough import Successive, with_blurred_data
 from tnpde.solver.algorithms.time.adjoint import StepAdjoints
+from tnpde.solver.algorithms.time.evidence import StepEvidence
 from tnpde.solver.algorithms.time.marching import March, State, TimeStep
 from tnpde.solver.discretisation.protocol import ROUGH
 from tnpde.solver.discretisation.tensor.heat_kernel import Flow, TooLarge, flows
@@ -68,9 +70,9 @@ class BoxEvolution:
 
     def at(self, time: float, context: Context) -> Function:
         if time == 0:
-            return Function.of(self.problem.equation.box, self._start(context).value).to(
-                context.device
-            )
+            start = self._start(context).value
+            data = Approximations(self.problem.equation.box, [(self.problem.initial, start)])
+            return data.vouching(Function.of(data.box, start).to(context.device))
         return self._flowed(time, context) or adapt(self._stepped(time, context), self.tol, context)
 
     def derivatives(self, time: float, rates: Sequence[Problem], context: Context) -> Derivatives:
@@ -91,7 +93,11 @@ class BoxEvolution:
         if value.error > max(self.tol / 3, 1e-13):
             failure = too_rough(problem.initial.name, value.error, context)
             raise failure.missed(math.inf, self.tol, failure.cause)
-        return State(0.0, value.single, value.log_norm + math.log(value.error + 1e-16))
+        return State(
+            0.0,
+            value if len(value.summands()) > 1 else value.single,
+            value.log_norm + math.log(value.error + 1e-16),
+        )
 
     def _flowed(self, time: float, context: Context, lenient: bool = False) -> Function | None:
         """By the heat kernel, if that serves. A ``lenient`` flow may decay into rounding error."""
@@ -100,7 +106,13 @@ class BoxEvolution:
         start = self._start(context).value
         floor = min(math.log(max(1e-13, 10 * start.error) / self.tol), 0) if lenient else -math.inf
         flow = Flow(
-            self.kernel, self.problem.source, start, time, start.log_norm + floor, self.tol, context
+            self.kernel,
+            self.problem.source,
+            (self.problem.initial, start),
+            time,
+            start.log_norm + floor,
+            self.tol,
+            context,
         )
         try:
             return flow.run()
@@ -124,6 +136,13 @@ class BoxEvolution:
                 self.steps, self.t_end = error.best or [], error.best[-1].end if error.best else 0.0
             raise error.missed(math.inf, self.tol, error.cause) from None
 
+    def _leading_to(self, last: TimeStep) -> list[TimeStep]:
+        """The steps from time zero to the end of one."""
+        by_end, steps = {step.end: step for step in (*self.extra, *self.steps)}, [last]
+        while steps[-1].start.time in by_end:
+            steps.append(by_end[steps[-1].start.time])
+        return steps[::-1]
+
     def _stepped(self, time: float, context: Context) -> Iterator[Attempt[Function]]:
         """The best step that covers the time. Its own error is cut by a step that ends there, and
         the error that it inherits by a tighter march."""
@@ -136,7 +155,10 @@ class BoxEvolution:
             value, local, inherited, step = min(found, key=lambda entry: np.logaddexp(*entry[1:3]))
             estimate = Estimate(_relative(local, value), _relative(inherited, value))
             u = Function.of(self.problem.equation.box, replace(value, error=estimate.total))
-            yield Attempt(u.to(context.device), estimate, diagnosis=f"at t={time:g}, {_DECAYED}")
+            u = u.to(context.device).with_evidence(
+                **StepEvidence(self.problem, self._leading_to(step), time, context).parts()
+            )
+            yield Attempt(u, estimate, diagnosis=f"at t={time:g}, {_DECAYED}")
             if estimate.algebraic > tol / 2:
                 if (tighter := self.aim * tol / estimate.algebraic / 5) < MIN_TOLERANCE:
                     return

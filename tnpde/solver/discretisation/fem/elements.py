@@ -13,7 +13,6 @@ import scipy.sparse
 import torch
 
 from tnpde.core.functions.function import Function
-from tnpde.core.functions.on_mesh import MeshFunction
 from tnpde.core.functions.separated import Separated
 from tnpde.core.spaces import legendre
 from tnpde.core.spaces.box import Box, Face
@@ -134,7 +133,7 @@ class FiniteElements(Space):
 
     def function(self, box: Box, columns: np.ndarray, weights: Separated) -> Function:
         table = torch.from_numpy(self._monomials @ columns[self.dofs])
-        return MeshFunction.over(box, Patches(self.mesh.cells, self.degree, table), weights)
+        return Function.over(box, Patches(self.mesh.cells, self.degree, table), weights)
 
 
 class ProductSpace(Space):

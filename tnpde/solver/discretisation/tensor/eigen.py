@@ -2,15 +2,19 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
+from torch import Tensor
 
 from tnpde.core.adapt import Attempt, adapt
 from tnpde.core.context import Context
 from tnpde.core.estimate import SAFETY, Budget, Estimate, reachable
+from tnpde.core.functions.expansion import Expansion, Reading
 from tnpde.core.functions.function import Function
 from tnpde.core.tensors.norms import distance
 from tnpde.core.tensors.plans import shared
+from tnpde.core.tensors.rounding import rounded
 from tnpde.core.tensors.train import Train, dot
 from tnpde.solver.discretisation.protocol import Eigenpairs
 from tnpde.solver.discretisation.tensor.deflation import Deflation, combined
@@ -18,6 +22,12 @@ from tnpde.solver.discretisation.tensor.problem import SeparatedEquation, check_
 from tnpde.solver.discretisation.tensor.product_states import Pairs, by_products
 
 _SURROGATE_STEPS = 8  # refinements on the separable part, before the sweeps begin
+
+
+def _truncation(u: Expansion, reading: Reading, scale: float) -> Tensor:
+    """What truncation has cost a reading: a tenth of what ten times as much truncation would."""
+    rougher = u.changed(rounded(u.train, min(10 * u.error, 0.5)))
+    return (u.read(reading) - rougher.read(reading)) / 10
 
 
 class EigenSolve:
@@ -95,6 +105,7 @@ class EigenSolve:
         estimate = estimate._replace(data=system.form.worst[0] * condition)
         wanted = pairs.vectors[: self.count]
         functions = [system.function(vector).with_estimate(estimate.total) for vector in wanted]
+        functions = [u.with_evidence(defect=partial(_truncation, u.expansion)) for u in functions]
         result = Eigenpairs(pairs.values[: self.count], functions)
         size = f"rank {max(wanted[0].ranks)} and {max(system.free)} functions on an axis"
         if pairs.failure and len(wanted) < self.count:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tnpde.core.context import Context
 from tnpde.core.fields.field import Field
+from tnpde.core.functions.expansion import Reading
 from tnpde.core.functions.function import Function
 from tnpde.core.functions.separated import Separated
 from tnpde.core.linalg.exponential_sums import TimeRule
@@ -20,6 +21,8 @@ from tnpde.core.tensors.train import Train
 from tnpde.solver.discretisation.tensor.levels import Comparison, Levels
 from tnpde.solver.discretisation.tensor.linear import LinearSolve
 from tnpde.solver.discretisation.tensor.problem import SeparatedEquation
+from tnpde.solver.discretisation.tensor.readings import paired
+from tnpde.solver.discretisation.tensor.system import System
 from tnpde.solver.problems.weak_form import WeakForm
 
 _ROUNDING = 1e-14  # of one axis's factor, once it is resolved and projected
@@ -46,14 +49,14 @@ class Flow(LinearSolve):
         self,
         problem: SeparatedEquation,
         source: Field,
-        initial: Separated,
+        initial: tuple[Field, Separated],
         time: float,
         log_floor: float,
         tol: float,
         context: Context,
     ) -> None:
         super().__init__(problem, source, tol, context)
-        self.initial = initial
+        self.initial_field, self.initial = initial
         self.time = self.duration = time
         self.log_floor = log_floor
         self.log_scale = log_floor
@@ -122,4 +125,27 @@ class Flow(LinearSolve):
             self.log_scale,
             difference,
             algebraic,
+            summed_coarse=lambda: Train.stack(
+                [p.summed_coarse() for p in parts if p.summed_coarse]
+            ),
         )
+
+    def _data(self) -> list[tuple[Field, Separated]]:
+        return [*super()._data(), (self.initial_field, self.initial)]
+
+    def _reads_exactly(self) -> bool:
+        return True
+
+    def _exact_reading(self, reading: Reading, system: System, effort: int) -> Tensor:
+        start = [] if self.initial.is_zero else [system.projected(self.initial)]
+        count = (
+            2
+            + effort
+            + int(
+                math.log(system.form.box.dim / self.tol) / 3
+                - min(0, system.spectrum.lowest * self.time) / 4
+            )
+        )
+        duhamel = TimeRule.until(self.time, min(self.time, 1 / system.spectrum.highest), count)
+        flowed = paired(system, reading, TimeRule.at(self.time), start)
+        return flowed + paired(system, reading, duhamel, system.load(self.source).volume)

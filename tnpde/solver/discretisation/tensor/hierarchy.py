@@ -104,7 +104,7 @@ class Hierarchy:
     ) -> list[NestedSpace]:
         """The meshes, refined until they see the given functions."""
         seen: list[dict[int, tuple[Partition, Tensor]]] = [{} for _ in spaces]
-        for function in data:
+        for function in (term for whole in data for term in whole.summands()):
             if not function.is_constant:
                 columns = mode_vectors(function.train)
                 for axis, part, own in zip(

@@ -1,10 +1,12 @@
 """Solving in a space and in a richer one. Their difference is the error estimate."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from tnpde.core.context import Context
@@ -30,7 +32,8 @@ _MAX_DENSITY = 16  # times an octave; advection that needs more goes to the gene
 
 class Comparison(NamedTuple):
     """The richer solution; its relative distance from the other; and its algebraic error.
-    Sweeps give the ``coarse`` solution too."""
+    Sweeps give the ``coarse`` solution too. Exponential sums can compute it again, in the
+    richer one's features."""
 
     function: Function
     log_norm: float
@@ -38,6 +41,7 @@ class Comparison(NamedTuple):
     algebraic: float
     failure: AccuracyError | None = None
     coarse: Function | None = None
+    summed_coarse: Callable[[], Train] | None = None
 
 
 @dataclass
@@ -166,13 +170,19 @@ class Levels:
             ratios = (logs - scales)[:, keep].clamp(-100, 100).exp()
             return (on_mode(axis.embedding, cores[:, keep] * ratios[:, :, None, None, None]),)
 
-        others = together(coarse, self._axes, right.cores, [scales for _, scales in flows])
-        size, change = perturbation(fine, shared(lambda a, b: a[0] - b, others, fine.cores))
+        def others(flows: list[Flow]) -> list[Tensor]:
+            rows = together(coarse, self._axes, right.cores, [scales for _, scales in flows])
+            return shared(lambda row: row[0], rows)
+
+        def again() -> Train:
+            return Train(tuple(others(self._flowed(right, times)[1])), fine.log_weights)
+
+        size, change = perturbation(fine, shared(torch.sub, others(flows), fine.cores))
         if size < float(fine.log_weights.max()) - 4:
             size = log_norm(fine)
         difference, dropped = (math.exp(min(50.0, log - size)) for log in (change, log_dropped))
         function = Function(self.form.box, [axis.features for axis in self._axes], fine)
-        return Comparison(function, size, difference, dropped)
+        return Comparison(function, size, difference, dropped, summed_coarse=again)
 
     def by_sweeps(
         self,

@@ -5,18 +5,23 @@ from collections.abc import Iterator
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
+from functools import partial
+
+from torch import Tensor
 
 from tnpde.core.adapt import Attempt, adapt
 from tnpde.core.context import Context
 from tnpde.core.estimate import SAFETY, Budget, Estimate, reachable
+from tnpde.core.fields.approximations import Approximations
 from tnpde.core.fields.cross import Request
 from tnpde.core.fields.field import Field, separated_source
+from tnpde.core.functions.expansion import Expansion, Reading
 from tnpde.core.functions.function import Function
 from tnpde.core.functions.separated import Separated, add
 from tnpde.core.limits import MAX_FEATURES, AccuracyError
 from tnpde.core.tensors.plans import shared
 from tnpde.solver.discretisation.protocol import singular
-from tnpde.solver.discretisation.tensor import stability
+from tnpde.solver.discretisation.tensor import readings, stability
 from tnpde.solver.discretisation.tensor.levels import Comparison, Levels
 from tnpde.solver.discretisation.tensor.problem import SeparatedEquation, check_size, too_rough
 from tnpde.solver.discretisation.tensor.sensitivity import (
@@ -26,6 +31,7 @@ from tnpde.solver.discretisation.tensor.sensitivity import (
     sensitivity,
 )
 from tnpde.solver.discretisation.tensor.stability import Stability
+from tnpde.solver.discretisation.tensor.system import System
 
 _KEPT_SIZE = 500  # a larger space serves one source, and would slow down the next
 _ILL_CONDITIONED = 1e6  # a condition number past which rounding is blamed on the operator
@@ -84,7 +90,47 @@ class LinearSolve:
         result = adapt(self._attempts(), self.asked, self.context)
         if check_size(self.spaces) <= _KEPT_SIZE or self.problem.inherited:
             self.problem.spaces = self.spaces
-        return result
+        self.start = None  # the evidence keeps this solve, and should not keep those before it
+        return result if self.compared is None else self._with_evidence(result, self.compared)
+
+    def _with_evidence(self, result: Function, compared: Comparison) -> Function:
+        form, hierarchy, spaces = self.problem.form, self.problem.hierarchy, self.spaces
+        data = Approximations(form.box, [*self._data(), *form.approximations])
+        centred = form.constant_null_space and compared.coarse is not None
+
+        def companion() -> Expansion:
+            if compared.summed_coarse is not None:
+                return result.expansion.changed(compared.summed_coarse())
+            coarse = compared.coarse or compared.function
+            return (coarse - compared.function + result if centred else coarse).expansion
+
+        def defect(reading: Reading, scale: float) -> Tensor:
+            system, train = hierarchy.levels(spaces).fine, compared.function.train
+            residual = readings.defect(system, system.load(self.source), train, reading)
+            return residual.abs() + scale * data.misfit(reading)
+
+        def exact(reading: Reading, error: float, context: Context) -> tuple[Tensor, float]:
+            read = partial(self._exact_reading, reading)
+            values, difference = readings.settled(read, hierarchy, spaces, error, context)
+            return values, difference + float(values.abs().max()) * data.misfit(reading)
+
+        return result.with_evidence(
+            companion=companion,
+            defect=None if compared.coarse is None else defect,
+            exact=exact if self._reads_exactly() else None,
+            peaks=lambda: data.peaks,
+        )
+
+    def _data(self) -> list[tuple[Field, Separated]]:
+        return [(self.field, self.source.scaled(self.problem.equation.sign))]
+
+    def _reads_exactly(self) -> bool:
+        form = self.problem.form
+        plain = not (form.constant_null_space and form.box.random)
+        return form.separable and plain and bool(self.levels.fine.spectrum.decay)
+
+    def _exact_reading(self, reading: Reading, system: System, effort: int) -> Tensor:
+        return readings.steady_reading(system, self.source, reading, self.tol, effort)
 
     def _attempts(self) -> Iterator[Attempt[Function]]:
         problem, budget = self.problem, Budget(self.tol, self.problem.form.high_rank)

@@ -105,6 +105,9 @@ class Step(LinearSolve):
             algebraic=2 * self.fall * whole.algebraic,
         )
 
+    def _with_evidence(self, result: Function, compared: Comparison) -> Function:
+        return result  # it would keep every step's matrices
+
     def _in_wells(self, system: System) -> tuple[float, Train | None]:
         """The least Rayleigh quotient of a state in a well of the reaction, and that state."""
         centres, least = self._wells

@@ -1,0 +1,233 @@
+"""``Expansion``: the numbers behind a ``Function``, which are a train over features."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tnpde.core.functions import statistics
+from tnpde.core.functions.grouping import ungrouped
+from tnpde.core.functions.separated import Separated, multiply
+from tnpde.core.spaces import legendre
+from tnpde.core.spaces.box import Box, Groups
+from tnpde.core.spaces.features import Features, legendre_on
+from tnpde.core.tensors.evaluation import evaluate
+from tnpde.core.tensors.plans import shared
+from tnpde.core.tensors.rounding import LOSSLESS, rounded
+from tnpde.core.tensors.train import Train, log_sum
+
+Operation = Callable[[Sequence[Separated]], Separated]  # add or multiply
+
+
+@dataclass(frozen=True)
+class Reading:
+    """``exp(log_scale)`` times the mean over the axes ``averaged``, at ``points`` ``(N, d)`` of the
+    unit box. Values, marginals and integrals are all of this form."""
+
+    points: Tensor
+    averaged: frozenset[int] = frozenset()
+    log_scale: float = 0.0
+
+    def __getitem__(self, rows: np.ndarray) -> Reading:
+        return replace(self, points=self.points[torch.from_numpy(rows).to(self.points.device)])
+
+    def __len__(self) -> int:
+        return len(self.points)
+
+
+class Expansion:
+    """A train of coefficients over features on a box, with its relative ``error``. It is constant
+    along the axes that are ``integrated`` out, and it never changes."""
+
+    dtype = torch.float64  # of its values; its coefficients are always float64
+    volume = 1.0  # of its domain, in the unit box
+
+    def __init__(
+        self,
+        box: Box,
+        features: Sequence[Features],
+        train: Train,
+        groups: Groups | None = None,
+        error: float = 0.0,
+        integrated: Iterable[int] = (),
+    ) -> None:
+        self.box, self.features, self.train = box, tuple(features), train
+        self.groups, self.error, self.integrated = (
+            groups or box.groups(),
+            error,
+            frozenset(integrated),
+        )
+
+    @staticmethod
+    def of(box: Box, function: Separated, integrated: Iterable[int] = ()) -> Expansion:
+        whole = function.over(range(box.dim))
+        features = shared(legendre_on, whole.partitions)
+        return Expansion(box, features, whole.train, None, function.error, integrated)
+
+    def changed(self, train: Train | None = None, error: float | None = None) -> Self:
+        """A copy with other coefficients, or another error."""
+        error = self.error if error is None else float(error)
+        result = type(self)(
+            self.box, self.features, train or self.train, self.groups, error, self.integrated
+        )
+        result.dtype = self.dtype
+        return result
+
+    @property
+    def axes(self) -> list[int]:
+        """Those that are not integrated out."""
+        return [axis for axis in range(self.box.dim) if axis not in self.integrated]
+
+    def log_measure(self, axes: Iterable[int]) -> float:
+        """The log of the factor from a mean over some axes to the integral."""
+        return float(self.box.log_measures[[a for a in axes if a not in self.integrated]].sum())
+
+    @cached_property
+    def separated(self) -> Separated:
+        """The function over orthonormal polynomials, one site for each axis."""
+        return replace(ungrouped(self.features, self.groups, self.train), error=self.error)
+
+    @property
+    def slack(self) -> float:
+        """A tolerance for rounding that is well within the error."""
+        return min(max(LOSSLESS, self.error / 100), 1e-6)  # max passes over a NaN
+
+    @cached_property
+    def compact(self) -> Separated:
+        return self.separated.rounded(self.slack)
+
+    @cached_property
+    def single(self) -> Train:
+        """The coefficients as one train."""
+        return self.train if self.train.terms == 1 else rounded(self.train, self.slack)
+
+    def at_unit(self, unit: Tensor) -> Tensor:
+        """Values at points of the unit box."""
+
+        def basis(site: int, x: Tensor) -> Tensor:
+            group = self.groups[site]
+            columns = x[:, group[0], None] if len(group) == 1 else x[:, list(group)]
+            return self.features[site].values(columns)
+
+        return evaluate(self.train, unit.to(self.train.device, self.dtype), basis)
+
+    def read(self, reading: Reading) -> Tensor:
+        if len(reading.averaged) == self.box.dim:
+            total = self.averaged(range(self.box.dim)).train
+            mantissa, log = log_sum(total.cores[0].flatten(), total.log_weights)
+            value = mantissa * (log + reading.log_scale).exp() if mantissa else mantissa
+            return value.expand(len(reading))
+        if not (reading.averaged or reading.log_scale):
+            return self.at_unit(reading.points)
+        mean = self.averaged(sorted(reading.averaged)).scaled(log=reading.log_scale)
+        return self.like(mean, self.integrated | reading.averaged).at_unit(reading.points)
+
+    def check_inside(self, unit: Tensor, slack: float) -> None:
+        """Refuse a point of the box that lies outside the domain."""
+
+    def averaged(self, axes: Sequence[int]) -> Separated:
+        return self.separated.integrated(axes)
+
+    def like(self, function: Separated, integrated: Iterable[int]) -> Expansion:
+        """The expansion of a function that was computed from ``separated``."""
+        return Expansion.of(self.box, function, integrated)
+
+    def orthonormal(self) -> Expansion:
+        """The same function over features in which nothing cancels."""
+        return self.like(self.separated, self.integrated)
+
+    def integral(self, axes: frozenset[int]) -> Expansion:
+        mean = self.averaged(sorted(axes))
+        growth = 0.0 if mean.is_zero else min(700.0, self.separated.log_norm - mean.log_norm)
+        mean = replace(mean, error=self.error * float(np.exp(growth)))
+        return self.like(mean.scaled(log=self.log_measure(axes)), self.integrated | axes)
+
+    def fluctuations(self) -> list[Separated]:
+        """The Karhunen-Loève modes over the parameters, whose squares sum to the variance."""
+        function, count = self.separated, len(self.box.random)
+        if not self.box.space:  # a site for the modes to live on
+            function = function.over(range(-1, count))
+        return statistics.fluctuations(function, len(function.axes) - count, self.slack)
+
+    def squares(self, parts: list[Separated], integrated: Iterable[int]) -> Expansion:
+        """The sum of the squares of functions of space that were computed from ``separated``."""
+        total = statistics.sum_of_squares(parts, self.slack)
+        return self.like(total if self.box.space else replace(total, axes=(0,)), integrated)
+
+    def held(self, unit: Tensor) -> Separated:
+        """The function of the parameters at one point of space."""
+        function = self.compact
+        for axis, x in enumerate(unit.tolist()):
+            function = function.fixed(axis, x)
+        return function
+
+    def on(self, box: Box) -> Expansion | None:
+        """The same function on a box with the same space and more or fewer other axes, or None
+        if it does not fit there."""
+        if box == self.box:
+            return self
+        axes, place, space = (
+            self.box.axes,
+            {axis: k for k, axis in enumerate(box.axes)},
+            len(self.box.space),
+        )
+        if space and (axes[:space] != box.axes[:space] or space != len(box.space)):
+            return None
+        if not all(axes[axis] in place for axis in self.axes):
+            return None
+        function = self.separated.integrated(sorted(self.integrated))
+        moved = tuple(place.get(axes[axis], 0) for axis in function.axes)
+        gone = set(range(box.dim)) - {place[axes[axis]] for axis in self.axes}
+        return Expansion.of(box, replace(function, axes=moved), gone)
+
+    def joined(self, other: Expansion, operation: Operation) -> Expansion:
+        """The sum or the product with another function."""
+        if type(other) is not Expansion:
+            return other.joined(self, operation)
+        for first, second in ((self, other), (other, self)):
+            if (moved := second.on(first.box)) is not None:
+                parts = [
+                    f.compact if operation is multiply else f.separated for f in (first, moved)
+                ]
+                return Expansion.of(
+                    first.box, operation(parts), first.integrated & moved.integrated
+                )
+        raise ValueError(f"The functions live on {self.box} and {other.box}.")
+
+    def probes(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Points that crowd where the function has detail. The first is near its peak, and half
+        of the others differ from that in one coordinate, since many axes make all else small."""
+        function = self.separated.to("cpu")
+        nodes = [part.rule[0] for part in function.partitions]
+        points = np.column_stack([rng.choice(x, count) for x in nodes])
+        kept = (
+            np.arange(self.box.dim)
+            == rng.permutation(max(count, self.box.dim))[: count // 2, None] % self.box.dim
+        )
+        points[: count // 2] = np.where(kept, points[: count // 2], peak := function.peak())
+        return np.r_[peak[None], points]
+
+    def log_christoffel(self, unit: np.ndarray) -> np.ndarray:
+        """The log of the most that a function of norm one in these features can be, squared, at
+        each point."""
+        columns = zip(self.separated.partitions, torch.from_numpy(unit).T, strict=True)
+        return np.sum(
+            [legendre.evaluate(p, x).square().sum(1).log().numpy() for p, x in columns], 0
+        )
+
+    def singular_directions(self, unit: np.ndarray, width: float) -> np.ndarray:
+        """For each point, along how many axes it is within ``width`` of a face or a corner."""
+        parts = self.separated.partitions[: len(self.box.space)]
+        ends = (np.array([0.0, 1.0, *part.corners]) for part in parts)
+        return sum(
+            abs(x[:, None] - e).min(1) < width for x, e in zip(unit.T, ends, strict=False)
+        ) + np.zeros(len(unit), int)
+
+    def __str__(self) -> str:
+        return repr(self.box)

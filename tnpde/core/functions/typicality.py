@@ -1,0 +1,40 @@
+"""How much of a box is as special as a given point: what an L2 bound says about that point.
+
+An error of root mean square ``e`` that is as large as at ``x`` on a share ``v`` of the box is at
+most ``e / √v`` there. With few axes no point is special. With many, the centre or a narrow peak has
+a share that is exponentially small, and an error that L2 cannot see may be all of the value.
+"""
+
+import numpy as np
+from scipy.special import chdtrc, erf, xlogy
+
+_BINS = 10
+_RATES = 2.0 ** np.arange(-6, 60)  # at which Chernoff's bound is tried
+
+
+def log_share(shares: np.ndarray, peaks: np.ndarray) -> np.ndarray:
+    """The log of that share, for points ``(N, d)`` that would be uniform if they were typical. It
+    is the least of the share with coordinates as unevenly spread, and of that nearer to a peak."""
+    logs = [_as_uneven(shares), *(_nearer(shares, peak) for peak in peaks)]
+    return np.min(logs, 0)
+
+
+def _as_uneven(shares: np.ndarray) -> np.ndarray:
+    """By the likelihood-ratio test of each point's histogram of coordinates."""
+    count, dim = shares.shape
+    bins = (shares * _BINS).astype(int).clip(0, _BINS - 1) + _BINS * np.arange(count)[:, None]
+    counts = np.bincount(bins.ravel(), minlength=_BINS * count).reshape(count, _BINS)
+    statistic = 2 * xlogy(counts, counts * _BINS / dim).sum(1).clip(min=0)
+    tail = chdtrc(_BINS - 1, statistic)
+    return np.log(tail, out=-statistic / 2, where=tail > 1e-300)
+
+
+def _nearer(shares: np.ndarray, peak: np.ndarray) -> np.ndarray:
+    """By Chernoff's bound on the volume of the ball around the peak, within the box."""
+    roots = np.sqrt(_RATES)[:, None]
+    means = np.sqrt(np.pi) / (2 * roots) * (erf(roots * peak) + erf(roots * (1 - peak)))
+    offsets, squares = np.log(means).sum(1), np.square(shares - peak).sum(1)
+    # The bound is the lower envelope of one line for each rate, whose kinks are its table.
+    kinks = (-np.diff(offsets) / np.diff(_RATES))[::-1]
+    best = len(kinks) - np.searchsorted(kinks, squares)
+    return np.minimum(offsets[best] + _RATES[best] * squares, 0.0)
