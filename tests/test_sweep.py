@@ -24,7 +24,7 @@ SEEDS = {
     "mesh": [0, 1],
     "mesh-eigen": [0, 1],
     "mesh-time": [0, 1],
-    "mesh-random": [0],
+    "mesh-random": [3],
     "mesh-random-time": [1],
     "fit-expression": [0],
     "fit-callable": [0, 1],

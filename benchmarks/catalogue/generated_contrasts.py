@@ -69,10 +69,11 @@ def _along_x(rng, label, diffusion, potential, features=(), steepness=0.0):
     ends = "DN" if rng.random() < 0.25 else "DD"
     source = float(ends == "DN" or rng.random() < 0.5)
     low, high = (0, 0) if source else rng.permutation([0, 1]).tolist()
-    tol = tolerance(rng, 3, 4 if meshed and dim == 2 else 7)
-    drift = diffusion * sp.diff(potential, X)
-
     nodes, weights = graded(features, panels=300)
+    slope = sp.diff(potential, X)
+    if meshed and max(steepness, abs(_values(slope, nodes)).max()) > 100:
+        dim = 1  # along a thin layer, triangles of a regular shape take minutes
+    tol, drift = tolerance(rng, 3, 4 if meshed and dim == 2 else 7), diffusion * slope
     a, density = _values(diffusion, nodes), np.exp(-_values(potential, nodes))
 
     def from_low(values):

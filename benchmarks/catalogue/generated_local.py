@@ -36,7 +36,8 @@ def in_time(rng):
         10 ** rng.uniform(-1, 0) / (brick.lowest + brick.sides[0].rate),
         [Step()] * brick.dim,
     )
-    profiles, height, name = _spot(rng, brick, 10 ** rng.uniform(-2, -1))
+    narrowest = -1.3 if brick.meshed and brick.dim > 1 else -2
+    profiles, height, name = _spot(rng, brick, 10 ** rng.uniform(narrowest, -1))
     middle, duration = end * rng.uniform(0.2, 0.6), end * 10 ** rng.uniform(-4, -1.3)
     moments, weights = gauss(middle + duration * np.linspace(-1, 1, 5))
     if rng.random() < 0.5:

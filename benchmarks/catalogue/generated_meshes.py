@@ -55,7 +55,7 @@ def in_time(rng):
 
 
 def with_parameters(rng):
-    brick, reaction, tol = _setting(rng, DIMENSIONS, {1: 6, 2: 4, 3: 2})
+    brick, reaction, tol = _setting(rng, DIMENSIONS, {1: 6, 2: 3, 3: 2})
     profiles, amplitude = _profiles(rng, brick), brick.lowest + reaction
     # Where the diffusion is smaller, the rule must reach further back.
     release = heat.steady(brick, profiles, amplitude, reaction, least_factor=0.4)

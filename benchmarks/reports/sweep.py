@@ -74,7 +74,7 @@ def main(arguments=None):
     parser.add_argument("--kind", choices=COUNTS, nargs="+", default=list(COUNTS), metavar="KIND")
     parser.add_argument("--start", type=int, default=0, help="the first seed of each kind")
     parser.add_argument("--count", type=int, help="problems of each kind")
-    parser.add_argument("--time-limit", type=float, default=30.0, help="seconds for each solve")
+    parser.add_argument("--time-limit", type=float, default=20.0, help="seconds for each solve")
     parser.add_argument("--jobs", type=int, default=1, help="processes, of one thread each")
     parser.epilog = f"The kinds are {', '.join(COUNTS)}."
     options = parser.parse_args(arguments)

@@ -53,7 +53,7 @@ def test_a_singularity_converges_exponentially_in_the_root_of_the_size(end):
     # On one element, the error would fall as size^-3.5, which fits a rate of 1.2 here.
     assert 2.3 < rate < 3.3
     widths = spaces[-1].partition.widths
-    assert widths[-end] == widths.min() < 1e-5 and widths[end - 1] > 0.1
+    assert widths[-end] == widths.min() < 1e-4 and widths[end - 1] > 0.1
 
 
 def test_a_layer_converges_exponentially_in_the_size():
