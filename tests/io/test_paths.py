@@ -5,7 +5,7 @@ import pytest
 import tnpde as tn
 
 
-@pytest.mark.parametrize("name", ["u.vtu", "u.NPZ", "u.h5", "u.pt", "u.tnpde.csv"])
+@pytest.mark.parametrize("name", ["u.vtu", "u.NPZ", "u.h5", "u.tnpde.csv"])
 def test_the_suffix_of_another_format_is_refused(name, tmp_path):
     with pytest.raises(ValueError, match="another format"):
         tn.save(1, tmp_path / name)
@@ -15,7 +15,7 @@ def test_the_suffix_of_another_format_is_refused(name, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["u", "u.safetensors", "tol-0.001", "u.ckpt", "u" * 250], ids=lambda name: name[:20]
+    "name", ["u", "u.safetensors", "tol-0.001", "u.pt", "u" * 250], ids=lambda name: name[:20]
 )
 def test_any_other_name_serves(name, tmp_path):
     tn.save(1, tmp_path / name)

@@ -12,7 +12,7 @@ from typing import Generic, TypeVar
 
 from tnpde.core.context import Context
 from tnpde.core.estimate import Estimate, reachable
-from tnpde.core.limits import MIN_TOLERANCE, AccuracyError
+from tnpde.core.limits import MIN_TOLERANCE, AccuracyError, Stalled
 
 T = TypeVar("T")
 
@@ -101,7 +101,7 @@ def adapt(
             if convergence.stalled(patience):
                 break
         assert attempt is not None
-        raise AccuracyError.because(attempt.diagnosis or _STALLS[attempt.estimate.largest])
+        raise Stalled.because(attempt.diagnosis or _STALLS[attempt.estimate.largest])
     except AccuracyError as failure:
         cause = failure.cause
         if attempt is not None and cause == context.deadline.failure.cause:

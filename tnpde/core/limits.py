@@ -63,6 +63,10 @@ class RoughData(AccuracyError):
     """A field has no train of low rank within the tolerance."""
 
 
+class Stalled(AccuracyError):
+    """An iteration stopped converging, for a reason that its caller may know."""
+
+
 class OutOfTime(AccuracyError):
     """The time limit ran out."""
 

@@ -53,7 +53,7 @@ def _mesh(points: Any, cells: Any, boundaries: dict[str, Any]) -> Mesh:
     import skfem
 
     simplices = (skfem.MeshLine1, skfem.MeshTri1, skfem.MeshTet1)[len(points) - 1]
-    return Mesh(simplices(points, cells).with_boundaries(boundaries))
+    return Mesh(simplices(points, cells).with_boundaries(boundaries), seams="keep")
 
 
 def _function_parts(u: Function) -> dict[str, Any]:

@@ -23,7 +23,7 @@ _KINDS = (*core_kinds.KINDS, *solver_kinds.KINDS)
 # Suffixes that promise another format, which its readers would fail to find.
 _FOREIGN = """
     vtk vtu vtp vti vtr vts vtm pvd pvtu vtkhdf xdmf xmf msh mesh inp exo med cgns stl obj ply
-    h5 hdf hdf5 nc zarr npy npz mat pt pth pkl pickle joblib onnx parquet feather xls xlsx
+    h5 hdf hdf5 nc zarr npy npz mat pkl pickle joblib onnx parquet feather xls xlsx
     csv tsv txt json yaml yml toml xml html png jpg jpeg gif tif tiff svg eps pdf mp4 zip gz tar
 """
 

@@ -68,7 +68,7 @@ def test_arithmetic_and_marginals_keep_the_centre():
     dim = 100
     u, centre, exact = tn.solve(tn.PDE(cube(dim)), 1), [[0.5] * dim], torsion_at(0.5, dim)
     assert (2 * u + 0.01)(centre).item() == pytest.approx(2 * exact + 0.01, rel=1e-4)
-    assert (u * u)(centre).item() == pytest.approx(exact**2, rel=2e-4)
+    assert (u * tn.fit(u.box.x[0], u.box))(centre).item() == pytest.approx(exact / 2, rel=1e-4)
     assert u.to(torch.float32)(centre).item() == pytest.approx(exact, rel=1e-4)
     line = np.full((40, dim), 0.5)
     line[:, 0], weights = (np.polynomial.legendre.leggauss(40) + np.array([[1], [0]])) / 2
@@ -105,6 +105,7 @@ def test_the_heat_kernel_keeps_the_mass_and_the_peak_of_a_mixture(dim):
     assert u([[0] * dim]).item() == pytest.approx(peak, rel=1e-2)
 
 
+@pytest.mark.slow
 def test_steps_in_time_do_not_lose_half_of_a_density_quietly():
     box = cube(50, (-8, 8))
     initial = (gaussian(box, 1) + gaussian(box, sp.Rational(1, 4))) / 2
@@ -125,10 +126,12 @@ def test_allen_cahn_at_the_origin():
     box = cube(100, (-4, 4))
     pde = tn.PDE(box, bc=tn.Neumann(), nonlinearity=lambda u: u**3 - u)
     initial = 1 / (2 + 0.4 * sp.Add(*(x**2 for x in box.x)))
-    right_or_refused(lambda: tn.evolve(pde, initial, 0.3, tol=1e-2).at(0.3)([[0] * 100]), 0.05278, 0.005278)
+    right_or_refused(
+        lambda: tn.evolve(pde, initial, 0.3, tol=1e-2).at(0.3)([[0] * 100]), 0.05278, 0.005278
+    )
 
 
-@pytest.mark.parametrize("dim", [6, 40])
+@pytest.mark.parametrize("dim", [6, pytest.param(40, marks=pytest.mark.slow)])
 def test_a_coupled_operator_at_the_centre(dim):
     """With A = exp(Σx) and the source A, the equation is -Δu - Σ u_i = 1."""
     box, exact = cube(dim), torsion_at(0.5, dim, advection=-0.1)

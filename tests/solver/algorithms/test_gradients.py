@@ -128,7 +128,7 @@ def test_a_derivative_with_layers_that_the_solution_lacks():
 
 
 @pytest.mark.parametrize(("rate", "number"), [(a, 1e-12), (a - 1e4, 1e4), (sp.sin(a), 300.0)])
-def test_differences_find_the_scale_on_which_a_number_acts(rate, number):
+def test_a_gradient_does_not_depend_on_the_size_of_its_number(rate, number):
     def read(values):
         pde = tn.PDE(LINE, reaction=rate, bc=tn.Neumann())
         return tn.evolve(pde, 1, 1, values=values).at(1).integral()

@@ -88,3 +88,23 @@ def test_the_named_problems_are_solved_by_their_solutions(problem):
     laplacian = sum(problem.solution.diff(s, 2) for s in problem.pde.domain.x)
     assert sp.expand(laplacian + problem.source) == 0
     assert problem.errors(lambda points: 0 * points[:, 0])[1] == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    "nonlinearity",
+    [
+        lambda u: u * u.diff(tn.Box([(0, 1)]).x[0]),
+        lambda u: sp.diff(u**2, tn.t),
+        lambda u: sp.integrate(u, (tn.Box([(0, 1)]).x[0], 0, 1)),
+        lambda u: u.subs(tn.Box([(0, 1)]).x[0], 0),
+        lambda u: u * u.diff(sp.Symbol("x")),
+    ],
+)
+def test_a_derivative_in_the_nonlinearity_is_not_taken_for_zero(nonlinearity):
+    with pytest.raises(ValueError, match="nonlinearity"):
+        tn.PDE(tn.Box([(0, 1)]), nonlinearity=nonlinearity)
+
+
+def test_a_line_takes_its_two_conditions_as_a_list():
+    u = tn.solve(tn.PDE(tn.Box([(0, 1)]), bc=[tn.Dirichlet(0), tn.Dirichlet(1)]))
+    assert u([[0.3]]).item() == pytest.approx(0.3)

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from tnpde.core.adapt import PATIENCE, Convergence
 from tnpde.core.context import Deadline
-from tnpde.core.limits import MAX_BYTES, AccuracyError
+from tnpde.core.limits import MAX_BYTES, AccuracyError, Stalled
 from tnpde.core.linalg.kronecker import KroneckerInverse, Pencil
 from tnpde.core.linalg.local import LocalSystem, close
 from tnpde.core.tensors.mpo import IDENTITY, MPO, SparseCore
@@ -297,7 +297,7 @@ def solve(
         if deadline.passed:
             return Outcome(train, error, deadline.failure)
         if not math.isfinite(change):
-            return Outcome(train, error, AccuracyError("The discrete equations are singular."))
+            return Outcome(train, error, Stalled("The discrete equations are singular."))
         # What is left after a change is the sum of all the later ones.
         # What truncation takes and the next sweep gives back is no part of that.
         rate = min(change / before, 0.75) if before else 0.0
@@ -317,4 +317,4 @@ def solve(
             strictness, convergence = strictness / 10, Convergence(change)
         elif convergence.stalled():
             break
-    return Outcome(train, error, AccuracyError("The sweeps stopped converging."))
+    return Outcome(train, error, Stalled("The sweeps stopped converging."))

@@ -9,6 +9,7 @@ import scipy.linalg
 import torch
 from torch import Tensor
 
+from tnpde.core.tensors.rounding import svd
 from tnpde.core.tensors.train import on_mode
 
 
@@ -124,7 +125,9 @@ def _eigenpairs(matrix: Tensor, mass: Tensor | None) -> tuple[Tensor, Tensor | N
         shift *= 4
     factor = torch.linalg.cholesky(matrix + 2 * shift * weight)
     root = weight if mass is None else torch.linalg.cholesky(mass)
-    vectors = torch.linalg.svd(torch.linalg.solve_triangular(factor, root, upper=False)).Vh.T
+    vectors = svd(torch.linalg.solve_triangular(factor, root, upper=False), full_matrices=False)[
+        2
+    ].T
     if mass is not None:
         vectors = torch.linalg.solve_triangular(root.T, vectors, upper=True)
     return (vectors * (matrix @ vectors)).sum(0), vectors

@@ -11,7 +11,7 @@ from tnpde.core.spaces import legendre
 from tnpde.core.spaces.box import Face
 from tnpde.core.spaces.features import Combination, Features, legendre_on
 from tnpde.core.spaces.grids import gauss_rule
-from tnpde.core.tensors.rounding import left_singular
+from tnpde.core.tensors.rounding import left_singular, svd
 from tnpde.core.tensors.train import on_mode
 
 
@@ -136,6 +136,6 @@ def _split(matrix: Tensor, conditions: Sequence[Tensor]) -> tuple[Tensor, Tensor
     """The combinations of the columns that the conditions annihilate, and the others."""
     if not conditions:
         return matrix, matrix[:, :0]
-    _, values, vectors = torch.linalg.svd(torch.cat(list(conditions)) @ matrix)
+    _, values, vectors = svd(torch.cat(list(conditions)) @ matrix, full_matrices=True)
     count = int(np.sum(values.cpu().numpy() > 1e-8))
     return matrix @ vectors[count:].T, matrix @ vectors[:count].T

@@ -126,4 +126,5 @@ class Trajectory:
         self._last = time, u.guaranteed(self.tol, self._context.for_readings(self._seconds), solve)
 
     def __repr__(self) -> str:
-        return f"Trajectory({self.pde}, t up to {self.t_end:g}, tol={self.tol:g})"
+        how = ", by the heat kernel" * bool(getattr(self._propagator, "kernel", None))
+        return f"Trajectory({self.pde}, t up to {self.t_end:g}{how}, tol={self.tol:g})"

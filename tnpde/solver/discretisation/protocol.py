@@ -93,7 +93,7 @@ class Discretisation(Protocol):
     def rayleigh_quotients(
         self, u: Function, rates: Sequence[Problem], tol: float, context: Context
     ) -> list[float]:
-        """``⟨u, L' u⟩ / ⟨u, u⟩`` for each derivative ``L'`` of the operator, at an eigenfunction."""
+        """``⟨u, L' u⟩ / ⟨u, u⟩`` at an eigenfunction, for each rate ``L'`` of the operator."""
 
 
 class Propagator(Protocol):

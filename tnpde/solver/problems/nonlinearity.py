@@ -16,6 +16,20 @@ from tnpde.core.fields.field import Expression, Values
 from tnpde.core.spaces.box import TIME, Box
 
 U = sp.Dummy("u", real=True)
+_NOT_POINTWISE = (
+    "nonlinearity may depend only on the value of u at each point, and not on its derivatives, its "
+    "integrals or its values elsewhere. Equations such as Burgers' are not supported."
+)
+
+
+class _Unknown(sp.Function):
+    """What a user's nonlinearity is called with. The derivative of a mere symbol would be zero,
+    and Burgers' equation would quietly become the heat equation."""
+
+    is_real = _diff_wrt = True
+
+    def diff(self, *symbols: Any, **options: Any) -> Any:
+        raise ValueError(_NOT_POINTWISE)
 
 
 class Undefined(Exception):
@@ -42,8 +56,7 @@ class Nonlinearity:
             isinstance(function, sp.Expr) and not isinstance(function, sp.Lambda)
         ):
             raise TypeError(f"{advice}, not {function!r:.60}.")
-        # A function of the axes, so that a derivative of it is seen and does not vanish.
-        unknown = sp.Function("u", real=True)(*box.x, TIME)
+        unknown = _Unknown(*box.x, TIME)
         try:
             expr = function(unknown)
         except (TypeError, AttributeError) as error:
@@ -51,16 +64,9 @@ class Nonlinearity:
         if not isinstance(expr, sp.Expr | numbers.Real):
             raise TypeError(f"{advice}, but it returned {expr!r:.60}.")
         expr = sp.sympify(expr, strict=True)
-        if expr.has(sp.Integral, sp.Subs) or any(d.has(unknown) for d in expr.atoms(sp.Derivative)):
-            raise ValueError(
-                "nonlinearity has a derivative or an integral of u, but it may depend only on the "
-                "value of u. Equations such as Burgers' are not supported."
-            )
-        expr = expr.xreplace({unknown: U})
-        if expr.has(unknown.func):
-            raise ValueError(
-                "nonlinearity takes u at another point or time, which is not supported."
-            )
+        pointwise = not any(part.has(unknown) for part in expr.atoms(sp.Integral, sp.Derivative))
+        if (expr := expr.xreplace({unknown: U})).has(_Unknown) or not pointwise:
+            raise ValueError(_NOT_POINTWISE)
         return None if expr == 0 else cls(expr)
 
     def substituted(self, values: Values) -> Nonlinearity:

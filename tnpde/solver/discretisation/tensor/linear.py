@@ -6,19 +6,20 @@ from contextlib import suppress
 from copy import copy
 from dataclasses import replace
 from functools import partial
+from itertools import count
 
 from torch import Tensor
 
-from tnpde.core.adapt import Attempt, adapt
+from tnpde.core.adapt import PATIENCE, Attempt, adapt
 from tnpde.core.context import Context
-from tnpde.core.estimate import SAFETY, Budget, Estimate, reachable
+from tnpde.core.estimate import EPSILON, SAFETY, Budget, Estimate, reachable
 from tnpde.core.fields.approximations import Approximations
 from tnpde.core.fields.cross import Request
 from tnpde.core.fields.field import Field, separated_source
 from tnpde.core.functions.expansion import Expansion, Reading
 from tnpde.core.functions.function import Function
 from tnpde.core.functions.separated import Separated, add
-from tnpde.core.limits import MAX_FEATURES, AccuracyError
+from tnpde.core.limits import MAX_FEATURES, AccuracyError, Stalled
 from tnpde.core.tensors.plans import shared
 from tnpde.solver.discretisation.protocol import singular
 from tnpde.solver.discretisation.tensor import readings, stability
@@ -138,7 +139,7 @@ class LinearSolve:
         self._see_source()
         self._refine_on_surrogate()
         latest, sweeps = self.start, SweepSchedule(budget, self.start)
-        while True:
+        for attempt in count():
             size = check_size(self.spaces, self.max_size)
             if not (stable := self._stability(cheaply=True)).settled:
                 self._refine_for(stable)
@@ -149,7 +150,8 @@ class LinearSolve:
             else:
                 self.compared = compared = self._compare(latest, sweeps.tol)
             estimate, fixed = self._estimate(compared, stable)
-            if estimate.total <= self.tol or compared.failure:
+            lost = compared.failure or (attempt >= PATIENCE // 2 and estimate.total > 0.2)
+            if estimate.total <= self.tol or lost:
                 stable = self._stability(cheaply=False)
                 estimate, fixed = self._estimate(compared, stable)
             latest = compared.function.with_estimate(estimate.total)
@@ -158,8 +160,11 @@ class LinearSolve:
             yield Attempt(
                 self._centred(latest) if problem.form.constant_null_space and swept else latest,
                 estimate,
-                failure=None if data_limited or not stable.settled else compared.failure,
-                diagnosis=None if stable.settled else singular(problem.equation),
+                failure=None
+                if data_limited or not stable.settled
+                else self._explained(compared.failure),
+                diagnosis=self._contrast_cause()
+                or (None if stable.settled else singular(problem.equation)),
                 size=f"rank {max(latest.train.ranks)} and {size} functions on an axis",
             )
             if not stable.settled:
@@ -286,6 +291,19 @@ class LinearSolve:
         if not possible:
             raise too_rough(name, error, self.context)
         self._see_source()
+
+    def _contrast_cause(self) -> str | None:
+        """The cause of a stall, if the least diffusion drowns in the rounding of the largest."""
+        if (contrast := self.problem.form.contrast) * EPSILON < self.tol / 30:
+            return None
+        return (
+            f"the diffusion varies by a factor of {contrast:.0e}, which magnifies float64 rounding "
+            f"as much. Lower the contrast"
+        )
+
+    def _explained(self, failure: AccuracyError | None) -> AccuracyError | None:
+        cause = self._contrast_cause() if isinstance(failure, Stalled) else None
+        return AccuracyError.because(cause) if cause else failure
 
     def _rounding_cause(self, rounding: float) -> str:
         equation, spectrum = self.problem.equation, self.levels.fine.spectrum

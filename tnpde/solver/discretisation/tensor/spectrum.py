@@ -22,7 +22,7 @@ class Spectrum:
     """
 
     def __init__(self, form: WeakForm, axes: Sequence[AxisForm], pencils: Sequence[Pencil]) -> None:
-        self.form, self.counts = form, Counter(pencils)
+        self.form, self.axes, self.pencils, self.counts = form, axes, pencils, Counter(pencils)
         self.values = {p: np.sort(p.values.cpu().numpy()) for p in self.counts}
         self.lowest = sum(n * self.values[p][0] for p, n in self.counts.items())
         self.highest = sum(n * abs(self.values[p]).max() for p, n in self.counts.items())
@@ -40,20 +40,34 @@ class Spectrum:
     @cached_property
     def gap(self) -> float:
         """The distance from zero to the nearest eigenvalue."""
-        if self.lowest > 0:
-            return self.lowest
-        sums, nearest = np.array([self.lowest]), math.inf
-        for pencil, count in self.counts.items():
+        return self.lowest if self.lowest > 0 else self._distance(self.counts, self.lowest)
+
+    def _distance(self, counts: Counter[Pencil], lowest: float) -> float:
+        """The distance from zero of the sums over some sites, of which the least is ``lowest``."""
+        sums, nearest = np.array([lowest]), abs(lowest)
+        for pencil in counts.elements() if lowest < 0 else ():
             rises = self.values[pencil] - self.values[pencil][0]
-            for _ in range(count):
-                sums = (sums[:, None] + rises[rises < self.spacing - 2 * self.lowest]).ravel()
-                nearest = min(nearest, abs(sums).min())
-                sums = sums[sums < 0]
-                keys = np.round(sums / self.lowest, 14)  # equal axes give each sum many times
-                sums = sums[np.unique(keys, return_index=True)[1]][:_MAX_SUMS]
-                if not len(sums):
-                    return nearest
+            sums = (sums[:, None] + rises[rises < self.spacing - 2 * lowest]).ravel()
+            nearest = min(nearest, abs(sums).min())
+            sums = sums[sums < 0]
+            keys = np.round(sums / lowest, 14)  # equal axes give each sum many times
+            sums = sums[np.unique(keys, return_index=True)[1]][:_MAX_SUMS]
         return nearest
+
+    @property
+    def crosses_zero(self) -> bool:
+        """Whether an eigenvalue of space is zero at some value of the parameters. An unbounded law
+        counts as far as its polynomials reach."""
+        box, ranges = self.form.box, [(0.0, 0.0)]
+        for axis in box.random:
+            law, values = box.laws[axis], self.values[self.pencils[axis]]
+            unbounded = law and any(law.unbounded)
+            ranges.append((values[0], values[-1]) if unbounded else self.axes[axis].extremes(0, 0))
+        (low, high), space = np.sum(ranges, 0), self.pencils[: len(box.space)]
+        if low == high:
+            return False
+        lowest = sum(self.values[pencil][0] for pencil in space) + (low + high) / 2
+        return self._distance(Counter(space), lowest) < (high - low) / 2 * (1 - 1e-9)
 
     @property
     def skewness(self) -> float:

@@ -19,7 +19,7 @@ from tnpde.core.spaces.laws import quantiles
 from tnpde.core.spaces.search import scatter
 from tnpde.core.tensors.norms import distance, log_norm
 from tnpde.core.tensors.train import Train
-from tnpde.solver.discretisation.protocol import singular
+from tnpde.solver.discretisation.protocol import RESONANCE, singular
 from tnpde.solver.discretisation.tensor.levels import Levels
 from tnpde.solver.discretisation.tensor.sweeps import first_guess, solve_system
 from tnpde.solver.discretisation.tensor.system import Load, System
@@ -41,6 +41,8 @@ class Stability(NamedTuple):
 def by_spectrum(levels: Levels, tol: float) -> Stability:
     """For a symmetric sum of one-axis operators, whose eigenvalues are all known."""
     spectrum = levels.fine.spectrum
+    if not levels.form.constant_null_space and spectrum.crosses_zero:
+        raise AccuracyError.because(f"for some value of the parameters, {RESONANCE}")
     if spectrum.lowest > spectrum.scale / 2:
         return Stability()
     _check_gain(1 / max(spectrum.gap, 1e-300), levels.fine, tol)
