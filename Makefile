@@ -2,7 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test lint bench peers floors
+PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses 2
+
+.PHONY: demo test test-slow lint docs bench peers floors
 
 $(READY): setup.cfg pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -13,13 +15,19 @@ demo: $(READY)
 	$(BIN)/python examples/family.py
 
 test: $(READY)
-	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses 2
+	$(PYTEST) -m 'not slow'
+
+test-slow: $(READY)
+	$(PYTEST) -m slow
 
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(READY)
+	$(BIN)/sphinx-build --fail-on-warning --fresh-env --quiet --conf-dir docs . build/manual
 
 bench: $(READY)
 	$(BIN)/asv machine --yes
@@ -35,4 +43,4 @@ peers: $(READY)
 floors:
 	$(PYTHON) -m venv --clear build/floors
 	build/floors/bin/pip install --quiet --constraint constraints.txt --constraint constraints-floors.txt '.[mesh,plot]' hypothesis pytest pytest-xdist
-	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 build/floors/bin/pytest --quiet --numprocesses 2
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 build/floors/bin/pytest --quiet --numprocesses 2 -m 'not slow'

@@ -18,12 +18,16 @@ MIN_TOLERANCE = 1e-13  # what float64 leaves after a solve
 class AccuracyError(RuntimeError):
     """The tolerance was not met.
 
+    Parameters
+    ----------
+    message : str
+    best : object, optional
+        The most accurate result so far, which the attribute ``best`` holds.
+
     Attributes
     ----------
     cause : str
         What was in the way, followed by any remedy that is particular to it.
-    best
-        The most accurate result so far, or None.
 
     Examples
     --------
@@ -45,7 +49,7 @@ class AccuracyError(RuntimeError):
 
     @classmethod
     def missed(cls, estimate: float, tol: float, cause: str, best: Any = None) -> Self:
-        """The same, with the estimate that was reached and the tolerance that it would meet."""
+        """An error with the estimate that was reached, and the tolerance that it would meet."""
         if not math.isfinite(estimate):
             error = cls(f"tol={tol:g} was not reached: {cause}.", best)
         else:

@@ -7,9 +7,9 @@ import torch
 from tnpde.core.fields.field import BlackBox, Expression, Slope, Stored
 from tnpde.core.functions.expansion import Expansion
 from tnpde.core.functions.function import Function
-from tnpde.core.functions.guarantee import Verdict
 from tnpde.core.functions.on_mesh import MeshExpansion
 from tnpde.core.functions.separated import Separated
+from tnpde.core.functions.verdict import Verdict
 from tnpde.core.kernels.dense import PINN, DecGreenNetNL, MODNet
 from tnpde.core.kernels.low_rank import DecGreenNet, DecGreenNetTT
 from tnpde.core.kernels.model import Model
@@ -60,7 +60,7 @@ def _function_parts(u: Function) -> dict[str, Any]:
     names = ("box", "features", "train", "groups", "error_estimate", "evaluations", "history")
     return {name: getattr(u, name) for name in names} | {
         "axes": u.axes,
-        "verdict": u.guarantee.verdict(),
+        "verdict": Verdict.of(u.guarantee),
         "single": u.dtype == torch.float32,
     }
 
@@ -94,13 +94,13 @@ def _neural_train(groups: Any, networks: Any, heads: Any, log_scale: torch.Tenso
     return NeuralTrain(groups, networks, heads, float(log_scale)).to(log_scale.dtype)
 
 
-def _neural_train_parts(own: NeuralTrain) -> dict[str, Any]:
-    networks = [network.frozen() for network in own.networks]
+def _neural_train_parts(train: NeuralTrain) -> dict[str, Any]:
+    networks = [network.frozen() for network in train.networks]
     return {
-        "groups": own.groups,
+        "groups": train.groups,
         "networks": networks,
-        "heads": list(own.heads),
-        "log_scale": own.log_scale,
+        "heads": list(train.heads),
+        "log_scale": train.log_scale,
     }
 
 
@@ -111,7 +111,7 @@ def _model(stored: str, type_: type[Model], *names: str) -> Kind:
             "box": model.box,
             "options": options | {"boundary": model.boundary},
             "own": {name: getattr(model, name) for name in ("faces", "points_at_once", *names)},
-            "trained": {name: own.requires_grad for name, own in model.named_parameters()},
+            "trained": {name: weight.requires_grad for name, weight in model.named_parameters()},
             "single": model.like.dtype == torch.float32,
         }
 
@@ -142,14 +142,20 @@ KINDS = (
     kind("Partition", Partition, "breaks degrees corners law"),
     kind("Rule", Rule, "nodes weights"),
     kind("Grid", Grid, "box groups rules"),
-    Kind("Legendre", (Legendre,), lambda own: {"partition": own.partitions[0]}, legendre_on),
+    Kind(
+        "Legendre", (Legendre,), lambda features: {"partition": features.partitions[0]}, legendre_on
+    ),
     kind("Fourier", Fourier, "modes"),
     kind("Combination", Combination, "inner matrix", also=(Basis, Plain)),
     kind("Perceptron", Perceptron, "layers activation faces span"),
     Kind(
         "Patches",
         (Patches,),
-        lambda own: {"cells": own.meshes[0], "degree": own.degree, "table": own.table},
+        lambda features: {
+            "cells": features.meshes[0],
+            "degree": features.degree,
+            "table": features.table,
+        },
         Patches,
     ),
     kind("Derived", Derived, "parts matrix second total"),
@@ -163,7 +169,7 @@ KINDS = (
     kind("Stored", Stored, "function box name"),
     kind("Slope", Slope, "field axis"),
     Kind("BlackBox", (BlackBox,), _callable, TypeError),
-    Kind("MLP", (MLP,), lambda own: {"start": own.frozen()}, MLP),
+    Kind("MLP", (MLP,), lambda network: {"start": network.frozen()}, MLP),
     Kind("NeuralTrain", (NeuralTrain,), _neural_train_parts, _neural_train),
     _model("PINN", PINN, "network"),
     _model("MODNet", MODNet, "grid", "network", "head"),

@@ -14,6 +14,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from tnpde.core.context import isolated
 from tnpde.io import core_kinds, solver_kinds
 from tnpde.io.records import Reader, Writer
 from tnpde.solver.learning.loop import Progress
@@ -46,6 +47,7 @@ def _checksum(record: str, tensors: dict[str, Tensor]) -> str:
     return digest.hexdigest()
 
 
+@isolated()
 def save(obj: Any, path: str | os.PathLike[str]) -> None:
     """Write an object to a file. A file that is there is replaced only by a complete one.
 
@@ -89,6 +91,7 @@ def save(obj: Any, path: str | os.PathLike[str]) -> None:
         partial.unlink(missing_ok=True)
 
 
+@isolated()
 def load(path: str | os.PathLike[str]) -> Any:
     """Read a file that ``save`` wrote.
 
@@ -108,7 +111,9 @@ def load(path: str | os.PathLike[str]) -> Any:
 
     Examples
     --------
-    >>> u = tn.load("u.tnpde")
+    >>> tn.save({"box": tn.Box([(0, 1)])}, "box.tnpde")
+    >>> tn.load("box.tnpde")
+    {'box': Box([(0.0, 1.0)])}
     """
     Path(path).open("rb").close()  # for the system's own error, if there is no such file
     try:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from tnpde.core.context import isolated
 from tnpde.core.functions.function import Function
 from tnpde.core.limits import AccuracyError
 from tnpde.io.views import View, values_of, view_of
@@ -46,7 +47,7 @@ def _marginals(panel: Any, u: Function, axes: Any, at: Any) -> None:
         shown[:: -(-len(shown) // 6) or 1] if axes is None else View(u.box, u.axes, axes, at).axes
     )
     for axis in shown:
-        rest = [own for own in u.axes if own != axis]
+        rest = [other for other in u.axes if other != axis]
         marginal = u.integrate(rest).rescaled(
             1.0, -float(u.box.log_measures[rest].sum()) * (not u.on_mesh)
         )
@@ -100,7 +101,9 @@ def _of_function(u: Function, kinds: Any, axes: Any, at: Any) -> Any:
     if not u.axes:
         raise ValueError("Every axis is integrated out, so there is only a number. Use float().")
     if kinds is None:
-        random, space = (any(axis in own for axis in u.axes) for own in (u.box.random, u.box.space))
+        random, space = (
+            any(axis in kind for axis in u.axes) for kind in (u.box.random, u.box.space)
+        )
         kinds = (
             ["mean", "deviation"]
             if random and space
@@ -156,7 +159,7 @@ def _of_green(green: Green, axes: Any, at: Any) -> Any:
         with torch.no_grad():
             return rough.kernel(inner, source[None]).cpu().numpy()
 
-    shown = ", ".join([f"{own:.3g}" for own in source[:3]] + ["..."] * (box.dim > 3))
+    shown = ", ".join([f"{coordinate:.3g}" for coordinate in source[:3]] + ["..."] * (box.dim > 3))
     view.draw(panel, values, f"G(x, y) for y = ({shown})", 33 if len(view.axes) > 1 else 16)
     if len(view.axes) == 1:
         panel.set(ylabel="G")
@@ -185,6 +188,7 @@ def _of_history(history: History) -> Any:
     return figure
 
 
+@isolated()
 def plot(
     obj: Any, kind: Any = None, *, axes: Any = None, at: Mapping[Any, float] | None = None
 ) -> Any:
@@ -192,6 +196,7 @@ def plot(
 
     Parameters
     ----------
+    obj : Function, Trajectory, Green or History
     kind : str or list of str, optional
         The panels for a function: "slice", "marginals", "mean", "deviation" or "ranks". By default,
         those that suit it.
@@ -199,6 +204,15 @@ def plot(
         The one or two axes of a slice, by symbol or number. The default is the first of space.
     at : dict, optional
         Where to hold other axes. The default is their centre, unless the function is small there.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+
+    Examples
+    --------
+    >>> u = tn.solve(tn.PDE(tn.Box([(0, 1)] * 3)), 1)
+    >>> tn.plot(u, ["slice", "ranks"]).savefig("u.png")
     """
     if isinstance(obj, Function):
         return _of_function(obj, kind, axes, at)

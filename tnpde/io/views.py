@@ -26,7 +26,7 @@ class View:
         self.box, self.live = box, list(live)
         named = axes if isinstance(axes, list | tuple) else [axes]
         space = [axis for axis in live if axis in box.space] or self.live
-        self.axes = space[:2] if axes is None else [box.axis(own) for own in named]
+        self.axes = space[:2] if axes is None else [box.axis(name) for name in named]
         if not 1 <= len(set(self.axes) & set(live)) == len(self.axes) <= 2:
             raise ValueError(f"axes must be one or two of those that are left, not {axes!r}.")
         ranges = [law.quantile([0.001, 0.5, 0.999]) if law else [0, 0.5, 1] for law in box.laws]

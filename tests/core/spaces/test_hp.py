@@ -34,7 +34,7 @@ def adapted(f, tol):
     space = HpSpace(Partition(degrees=(6,)))
     for _ in range(40):
         vectors = projection(f, space.enriched().partition)[0]
-        if space.missed(vectors) <= tol:
+        if space.projection_error(vectors) <= tol:
             return space, projection(f, space.partition)[1]
         space = space.refined(vectors, tol / 2)
     pytest.fail(f"The refinement did not reach {tol}.")

@@ -13,6 +13,7 @@ from torch import Tensor
 from tnpde.core.functions.expansion import Expansion, Operation, Reading
 from tnpde.core.functions.guarantee import Derived, Guarantee
 from tnpde.core.functions.separated import aligned, multiply
+from tnpde.core.functions.verdict import settled
 from tnpde.core.limits import AccuracyError
 from tnpde.core.tensors.train import inner
 
@@ -44,7 +45,7 @@ def _product(reading: Reading, operands: Sequence[Guarantee], refine: bool) -> T
             "L2 for its tol to cover. Solve to a smaller tol."
         )
     u, v = (operand.expansion for operand in operands)
-    if len(reading.averaged) < u.box.dim or {type(u), type(v)} != {Expansion}:
+    if len(reading.averaged) < u.box.dim or not (u.fills_box and v.fills_box):
         return None
     mantissa, log = inner(
         *(part.train for part in aligned([u.separated, v.separated.to(u.train.device)]))
@@ -54,7 +55,7 @@ def _product(reading: Reading, operands: Sequence[Guarantee], refine: bool) -> T
 
 def converted(u: Guarantee, convert: Callable[[Expansion], Expansion]) -> Guarantee:
     """The same function, on another device or in another dtype."""
-    return Derived([u], convert, _sum).settled()
+    return settled(Derived([u], convert, _sum))
 
 
 def scaled(u: Guarantee, factor: float, log: float) -> Guarantee:
@@ -66,13 +67,13 @@ def scaled(u: Guarantee, factor: float, log: float) -> Guarantee:
     def shifted(reading: Reading) -> Reading:
         return replace(reading, log_scale=reading.log_scale + log)
 
-    return Derived([u], lambda e: e.changed(e.train.scaled(factor, log)), rule, shifted).settled()
+    return settled(Derived([u], lambda e: e.changed(e.train.scaled(factor, log)), rule, shifted))
 
 
 def joined(u: Guarantee, v: Guarantee, operation: Operation) -> Guarantee:
     """The sum or the product."""
     rule = _product if operation is multiply else _sum
-    return Derived([u, v], lambda a, b: a.joined(b, operation), rule).settled()
+    return settled(Derived([u, v], lambda a, b: a.joined(b, operation), rule))
 
 
 def integrated(u: Guarantee, axes: frozenset[int]) -> Guarantee:
@@ -82,4 +83,4 @@ def integrated(u: Guarantee, axes: frozenset[int]) -> Guarantee:
     def wider(reading: Reading) -> Reading:
         return Reading(reading.points, reading.averaged | axes, reading.log_scale + log)
 
-    return Derived([u], lambda e: e.integral(axes), _sum, wider).settled()
+    return settled(Derived([u], lambda e: e.integral(axes), _sum, wider))

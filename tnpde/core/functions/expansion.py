@@ -40,6 +40,10 @@ class Reading:
     def __len__(self) -> int:
         return len(self.points)
 
+    def equals(self, other: Reading) -> bool:
+        alike = (self.averaged, self.log_scale) == (other.averaged, other.log_scale)
+        return alike and torch.equal(self.points, other.points)
+
 
 class Expansion:
     """A train of coefficients over features on a box, with its relative ``error``. It is constant
@@ -47,6 +51,7 @@ class Expansion:
 
     dtype = torch.float64  # of its values; its coefficients are always float64
     volume = 1.0  # of its domain, in the unit box
+    fills_box = True  # whether every point of the box lies in the domain
 
     def __init__(
         self,
@@ -58,11 +63,8 @@ class Expansion:
         integrated: Iterable[int] = (),
     ) -> None:
         self.box, self.features, self.train = box, tuple(features), train
-        self.groups, self.error, self.integrated = (
-            groups or box.groups(),
-            error,
-            frozenset(integrated),
-        )
+        self.groups, self.error = groups or box.groups(), error
+        self.integrated = frozenset(integrated)
 
     @staticmethod
     def of(box: Box, function: Separated, integrated: Iterable[int] = ()) -> Expansion:
@@ -81,7 +83,7 @@ class Expansion:
 
     @property
     def axes(self) -> list[int]:
-        """Those that are not integrated out."""
+        """The axes that are not integrated out."""
         return [axis for axis in range(self.box.dim) if axis not in self.integrated]
 
     def log_measure(self, axes: Iterable[int]) -> float:
@@ -172,11 +174,8 @@ class Expansion:
         if it does not fit there."""
         if box == self.box:
             return self
-        axes, place, space = (
-            self.box.axes,
-            {axis: k for k, axis in enumerate(box.axes)},
-            len(self.box.space),
-        )
+        axes, space = self.box.axes, len(self.box.space)
+        place = {axis: k for k, axis in enumerate(box.axes)}
         if space and (axes[:space] != box.axes[:space] or space != len(box.space)):
             return None
         if not all(axes[axis] in place for axis in self.axes):
@@ -188,7 +187,7 @@ class Expansion:
 
     def joined(self, other: Expansion, operation: Operation) -> Expansion:
         """The sum or the product with another function."""
-        if type(other) is not Expansion:
+        if not other.fills_box:
             return other.joined(self, operation)
         for first, second in ((self, other), (other, self)):
             if (moved := second.on(first.box)) is not None:
@@ -206,10 +205,8 @@ class Expansion:
         function = self.separated.to("cpu")
         nodes = [part.rule[0] for part in function.partitions]
         points = np.column_stack([rng.choice(x, count) for x in nodes])
-        kept = (
-            np.arange(self.box.dim)
-            == rng.permutation(max(count, self.box.dim))[: count // 2, None] % self.box.dim
-        )
+        varied = rng.permutation(max(count, self.box.dim))[: count // 2] % self.box.dim
+        kept = np.arange(self.box.dim) == varied[:, None]
         points[: count // 2] = np.where(kept, points[: count // 2], peak := function.peak())
         return np.r_[peak[None], points]
 

@@ -18,9 +18,10 @@ from tnpde.core.functions import arithmetic, moments
 from tnpde.core.functions.autograd import Known, Link, chained, tracked
 from tnpde.core.functions.expansion import Expansion, Operation, Reading
 from tnpde.core.functions.functionals import Density, Functional, PointLoads
-from tnpde.core.functions.guarantee import Evidence, Guarantee, Solved, untruncated
+from tnpde.core.functions.guarantee import Guarantee
 from tnpde.core.functions.on_mesh import MeshExpansion
 from tnpde.core.functions.separated import Separated, add, multiply
+from tnpde.core.functions.solved import Evidence, Solved, untruncated
 from tnpde.core.functions.statistics import Sobol
 from tnpde.core.limits import AccuracyError
 from tnpde.core.spaces.box import Box, Groups
@@ -41,12 +42,6 @@ class Function:
 
     Attributes
     ----------
-    box : Box
-        Its axes: those of space, and then any parameters.
-    features : tuple of Features
-        One for each site of the train, on the unit box.
-    error_estimate : float
-        The estimated relative L2 error. Arithmetic propagates it, to first order.
     history : History or None
         The steps that made it, if it was trained.
     evaluations : int
@@ -96,18 +91,41 @@ class Function:
         """The function on a mesh whose axis zero holds coefficients of the features ``space``."""
         return Function._under(Guarantee(MeshExpansion.over(box, space, function)))
 
-    # The solvers' view of a function is its expansion.
-    expansion = property(lambda self: self.guarantee.expansion)
-    box = property(lambda self: self.expansion.box)
-    features = property(lambda self: self.expansion.features)
+    @property
+    def box(self) -> Box:
+        """The axes: those of space, and then any parameters."""
+        return self.expansion.box
+
+    @property
+    def features(self) -> tuple[Features, ...]:
+        """The features of each site of the train, on the unit box."""
+        return self.expansion.features
+
+    @property
+    def error_estimate(self) -> float:
+        """The estimated relative L2 error. Arithmetic propagates it, to first order."""
+        return self.expansion.error
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype of the values."""
+        return self.expansion.dtype
+
+    @property
+    def device(self) -> torch.device:
+        """The device of the coefficients and the values."""
+        return self.expansion.train.device
+
+    @property
+    def expansion(self) -> Expansion:
+        """The numbers alone, which is how the solvers see a function."""
+        return self.guarantee.expansion
+
     groups = property(lambda self: self.expansion.groups)
     train = property(lambda self: self.expansion.train)
     axes = property(lambda self: self.expansion.axes)
     separated = property(lambda self: self.expansion.separated)
     compact = property(lambda self: self.expansion.compact)
-    error_estimate = property(lambda self: self.expansion.error)
-    dtype = property(lambda self: self.expansion.dtype)
-    device = property(lambda self: self.train.device)
     on_mesh = property(lambda self: isinstance(self.expansion, MeshExpansion))
 
     def at_unit(self, unit: Tensor) -> Tensor:
@@ -117,7 +135,7 @@ class Function:
     def on(self, box: Box) -> Function | None:
         """The same function on a box with the same space, or None if it does not fit there."""
         moved = self.expansion.on(box)
-        return moved and self._under(Guarantee(moved))
+        return None if moved is None else self._under(Guarantee(moved))
 
     def _with(self, **attributes: Any) -> Self:
         result = copy(self)
@@ -296,10 +314,8 @@ class Function:
             If the integral is not certain, and cannot be refined.
         """
         axes = frozenset(range(self.box.dim))
-        measure, nowhere = (
-            self.expansion.log_measure(axes),
-            self.train.log_weights.new_zeros(1, len(axes)),
-        )
+        measure = self.expansion.log_measure(axes)
+        nowhere = self.train.log_weights.new_zeros(1, len(axes))
         value = self._read(Reading(nowhere, axes, measure))[0]
         return tracked(value, self.links, partial(_integral, None, measure))
 
@@ -347,11 +363,8 @@ class Function:
         """
         names = list(symbols) if isinstance(symbols, Iterable) else [symbols]
         first = list(names[0]) if names and isinstance(names[0], Iterable) else names
-        if (
-            len(first) == 3
-            and isinstance(first[0], sp.Symbol)
-            and not all(isinstance(n, sp.Symbol) for n in first)
-        ):
+        symbolic = [isinstance(entry, sp.Symbol) for entry in first]
+        if len(first) == 3 and symbolic[0] and not all(symbolic):
             raise ValueError(
                 f"integrate takes whole axes, and no limits such as {tuple(first)}. Multiply by "
                 f"tn.fit of the interval's indicator function, and integrate the product."

@@ -38,11 +38,11 @@ class Site:
         """The group's core ``(K, r, M, s)`` in the product of other Legendre bases; or that of
         its trace on a face."""
         block = None
-        for axis, (own, core) in enumerate(zip(self.partitions, self.cores, strict=True)):
+        for axis, (partition, core) in enumerate(zip(self.partitions, self.cores, strict=True)):
             if face is not None and face.axis == axis:
-                core = on_mode(legendre.evaluate(own, core.new_tensor([face.side])), core)
+                core = on_mode(legendre.evaluate(partition, core.new_tensor([face.side])), core)
             else:
-                core = on_mode(legendre.transfer(own, partitions[axis], core), core)
+                core = on_mode(legendre.transfer(partition, partitions[axis], core), core)
             if block is not None:
                 core = torch.einsum("krms,ksnt->krmnt", block, core).flatten(2, 3)
             block = core
@@ -58,9 +58,11 @@ def grouped(function: Separated, groups: Groups) -> tuple[list[Site], Tensor]:
     train = permuted(whole.train, [position[axis] for axis in order])
     cores, sites, known = iter(train.cores), [], {}  # type: ignore[var-annotated]
     for group in groups:
-        own = [next(cores) for _ in group]
+        grouped = [next(cores) for _ in group]
         partitions = [whole.partitions[position[axis]] for axis in group]
-        sites.append(known.setdefault(tuple(map(id, own + partitions)), Site(partitions, own)))
+        sites.append(
+            known.setdefault(tuple(map(id, grouped + partitions)), Site(partitions, grouped))
+        )
     return sites, train.log_weights
 
 

@@ -40,6 +40,8 @@ def vector(values: Tensor) -> Separated:
 class MeshExpansion(Expansion):
     """An expansion whose first site is a mesh."""
 
+    fills_box = False
+
     @staticmethod
     def over(
         box: Box, space: OnMesh, function: Separated, integrated: Iterable[int] = ()

@@ -90,17 +90,19 @@ class Separated:
         """The same function with a site for each of ``axes``, which include its own."""
         if tuple(axes) == self.axes:
             return self
-        own = dict(zip(self.axes, zip(self.partitions, self.train.cores, strict=True), strict=True))
+        present = dict(
+            zip(self.axes, zip(self.partitions, self.train.cores, strict=True), strict=True)
+        )
         if self.is_constant:
-            own = {axes[0]: (CONSTANT, self.integrated(self.axes).train.cores[0])}
+            present = {axes[0]: (CONSTANT, self.integrated(self.axes).train.cores[0])}
         weights = (self.integrated(self.axes) if self.is_constant else self).train.log_weights
         passes: dict[int, tuple[Partition, Tensor]] = {}
         sites, rank = [], 1
         for axis in axes:
-            if axis not in own and rank not in passes:
+            if axis not in present and rank not in passes:
                 eye = torch.diag(weights.new_ones(rank))
                 passes[rank] = CONSTANT, eye[None, :, None].expand(len(weights), -1, -1, -1)
-            sites.append(own.get(axis) or passes[rank])
+            sites.append(present.get(axis) or passes[rank])
             rank = sites[-1][1].shape[3]
         parts, cores = zip(*sites, strict=True)
         return Separated(tuple(axes), parts, Train(cores, weights), self.error)
@@ -292,8 +294,8 @@ def _rounded_sum(parts: Sequence[Separated]) -> Separated:
 def _summed_exactly(parts: Sequence[Separated], top: float) -> Separated:
     on_axis: dict[int, list[Partition]] = {}
     for part in parts:
-        for axis, own in zip(part.axes, part.partitions, strict=True):
-            on_axis.setdefault(axis, []).append(own)
+        for axis, elements in zip(part.axes, part.partitions, strict=True):
+            on_axis.setdefault(axis, []).append(elements)
     common = {axis: partition.union(*on_axis[axis]) for axis in sorted(on_axis)}
     site_of = {axis: site for site, axis in enumerate(common)}
     like = parts[0].train.log_weights
@@ -301,10 +303,10 @@ def _summed_exactly(parts: Sequence[Separated], top: float) -> Separated:
     products = []
     for part in parts:
         labels = {}
-        for axis, own, core in zip(part.axes, part.partitions, part.train.cores, strict=True):
+        for axis, elements, core in zip(part.axes, part.partitions, part.train.cores, strict=True):
             labels[site_of[axis]] = label = (axis, id(core))
             if label not in cores:
-                cores[label] = on_mode(legendre.transfer(own, common[axis], like), core[0])
+                cores[label] = on_mode(legendre.transfer(elements, common[axis], like), core[0])
         weight = math.exp(float(part.train.log_weights) - top)
         products.append(ProductTerm(weight, max(labels), labels))
     mpo = mpo_from_products(

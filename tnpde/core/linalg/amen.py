@@ -82,13 +82,13 @@ class Environments:
         self.pencils = [Pencil(like.new_zeros(1, 1))] * bonds
 
     def push(self, k: int, term: int, size: int, core: Tensor | None = None) -> Tensor:
-        own = self.terms[term]
-        return own.operator[k].push(
-            self.blocks[k][term], own.cores[k] if core is None else core, size
+        product = self.terms[term]
+        return product.operator[k].push(
+            self.blocks[k][term], product.cores[k] if core is None else core, size
         )
 
     def close(self, k: int, pushed: Sequence[Tensor]) -> Tensor:
-        """The sum of the first terms, with this frame on the right of site ``k``."""
+        """The sum of the first terms, with this environment on the right of site ``k``."""
         parts = zip(self.terms, pushed, self.blocks[k + 1], strict=False)
         return torch.stack(
             [term.weight * close(p, environment) for term, p, environment in parts]
@@ -119,8 +119,8 @@ class AMEn:
         given += [] if equations.lift is None else [(-1.0, equations.operator, equations.lift)]
         self.terms = []
         for sign, operator, train in given:
-            own, log = rounded(train).plain()
-            self.terms.append(ResidualTerm(sign * math.exp(log - self.log_scale), operator, own))
+            load, log = rounded(train).plain()
+            self.terms.append(ResidualTerm(sign * math.exp(log - self.log_scale), operator, load))
         self.given, self.x = len(self.terms), ResidualTerm(-1.0, equations.operator, cores)
         self.terms += self._in_x(identity)
         self.solution, self.error = (
@@ -202,8 +202,8 @@ class AMEn:
         """
         vectors, values = left_singular(core.flatten(0, 1))
         sides = (self.solution.pencils[k], self.pencils[k], self.solution.pencils[k + 1])
-        left, own, right = (pencil.stiffness.diagonal().abs() for pencil in sides)
-        energy = (left[:, None] + own).flatten() @ vectors**2 * values**2
+        left, middle, right = (pencil.stiffness.diagonal().abs() for pencil in sides)
+        energy = (left[:, None] + middle).flatten() @ vectors**2 * values**2
         energy += (vectors.T @ core.flatten(0, 1)) ** 2 @ right
         squares = values**2 + 10 * tol * energy * values[0] ** 2 / energy[0].clamp(min=1e-300)
         rank = rank_within(squares, (max(tol, 1e-15) * values.norm()) ** 2)
@@ -215,7 +215,11 @@ class AMEn:
 
     def sweep(self, tol: float, deadline: Deadline) -> float:
         """Solve for each core in turn. Returns the relative size of all the changes."""
-        sites, given, own = len(self.pencils), range(self.given), range(self.given, len(self.terms))
+        sites, given, applied = (
+            len(self.pencils),
+            range(self.given),
+            range(self.given, len(self.terms)),
+        )
         tol, changes = tol * self.equations.share / math.sqrt(sites), []
         self.capped, self.discarded = None, 0.0
         for k in range(sites):
@@ -233,7 +237,7 @@ class AMEn:
             carry = kept.T @ core.flatten(0, 1)
             self.x.cores[k] = (kept @ carry).view(core.shape)
 
-            residual = self.error.close(k, loads + self._pushed(self.solution, k, own))
+            residual = self.error.close(k, loads + self._pushed(self.solution, k, applied))
             wanted = self._inverse(self.solution, k, self.error)(residual).flatten(0, 1)
             wider, factor = torch.linalg.qr(torch.cat([kept, wanted], 1))
             carry = factor[:, : len(carry)] @ carry
@@ -241,12 +245,14 @@ class AMEn:
             self.x.cores[k + 1] = torch.tensordot(carry, self.x.cores[k + 1], 1)
 
             pushed = self._pushed(self.error, k, range(len(self.terms)))
-            residual = self.error.close(k, pushed[: self.given] + [pushed[j] @ carry for j in own])
+            residual = self.error.close(
+                k, pushed[: self.given] + [pushed[j] @ carry for j in applied]
+            )
             error = self._inverse(self.error, k, self.error)(residual)
             self.error.advance(
                 k, self._widened(error, 3 + kept.shape[1] // 2), pushed, self.pencils[k]
             )
-            pushed = loads + self._pushed(self.solution, k, own)
+            pushed = loads + self._pushed(self.solution, k, applied)
             self.solution.advance(k, wider, pushed, self.pencils[k])
         self._flip()
         return math.hypot(*changes)

@@ -47,15 +47,17 @@ class DMRG(AMEn):
         """Each leg's operator with the other two averaged over the core, as in Hartree's method.
         Unlike the separable part, it knows the couplings within the blocks on either side."""
         legs = [core.movedim(leg, 0).flatten(1) / core.norm() for leg in range(3)]
-        left, own, right = (leg @ leg.T for leg in legs)
+        left, metric, right = (leg @ leg.T for leg in legs)
         before, after = (system.left * left).sum((1, 2)), (system.right * right).sum((1, 2))
-        middle = torch.tensordot(site, own, ([1, 2], [0, 1]))
+        middle = torch.tensordot(site, metric, ([1, 2], [0, 1]))
         pencils = (
             Pencil(torch.tensordot(middle @ after, system.left, 1)),
             Pencil(torch.tensordot(before, site @ after, 1)),
             Pencil(torch.tensordot(before @ middle, system.right, 1)),
         )
-        gap = min(float(own.values.sort().values.diff()[:1].sum()) or math.inf for own in pencils)
+        gap = min(
+            float(pencil.values.sort().values.diff()[:1].sum()) or math.inf for pencil in pencils
+        )
         floor = self.equations.floor
         return self._positive(pencils, float(np.clip(gap / 2, floor / 30, floor)))
 

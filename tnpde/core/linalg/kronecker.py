@@ -161,8 +161,12 @@ class KroneckerInverse:
         """Bartels and Stewart's method. The symmetric legs are diagonal, and go as one batch."""
         legs = sorted(self._skew, key=lambda k: core.shape[k])
         others = [k for k in range(3) if k not in legs]
-        unitaries = [own.schur[1] if k in legs else None for k, own in enumerate(self.pencils)]
-        core = _transformed(core + 0j, [None if own is None else own.mH for own in unitaries])
+        unitaries = [
+            pencil.schur[1] if k in legs else None for k, pencil in enumerate(self.pencils)
+        ]
+        core = _transformed(
+            core + 0j, [None if unitary is None else unitary.mH for unitary in unitaries]
+        )
         shifts = self.sums.new_zeros(1)
         for k in others:
             shifts = (shifts[:, None] + self.pencils[k].values).flatten()

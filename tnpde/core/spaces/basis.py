@@ -109,9 +109,9 @@ def stand_in(features: Features, cut: float) -> tuple[Features, Tensor]:
     """
     if features.dim > 1:
         return features, torch.from_numpy(np.eye(features.size))
-    (own,), raw = features.partitions, features.coefficients
-    partition = own.with_degrees(lambda degree: max(degree, 1))
-    raw = on_mode(legendre.transfer(own, partition, raw), raw)
+    (given,), raw = features.partitions, features.coefficients
+    partition = given.with_degrees(lambda degree: max(degree, 1))
+    raw = on_mode(legendre.transfer(given, partition, raw), raw)
     hats = legendre.continuous(partition)
     scales = hats.norm(dim=0)
     q, r = torch.linalg.qr(hats / scales)

@@ -40,14 +40,30 @@ class Axis(NamedTuple):
 
 
 class Box:
-    """The product of the intervals ``(low, high)``.
+    """A domain that is a product of intervals.
+
+    Parameters
+    ----------
+    intervals : iterable of (low, high)
+        One finite interval for each axis, up to 10,000.
 
     Attributes
     ----------
     x : tuple of sympy.Symbol
-        One real symbol per axis, ``x0``, ``x1``, ..., in which to write fields.
+        One real symbol for each axis, ``x0``, ``x1``, ..., in which to write fields.
+    dim : int
+    intervals : tuple of (float, float)
     space, random : range
         The axes of space, and after them those of parameters. A last one may be time.
+
+    Raises
+    ------
+    ValueError
+        If an interval is empty or not finite.
+
+    Examples
+    --------
+    >>> x, y = tn.Box([(0, 1), (-2, 2)]).x
     """
 
     def __init__(self, intervals: Iterable[Sequence[float]]) -> None:
@@ -115,7 +131,17 @@ class Box:
         return quantiles(self.laws, rng.random((count, self.dim)))
 
     def sample(self, count: int, seed: int = 0) -> Tensor:
-        """Random points ``(count, d)``: uniform in space, and parameters by their laws."""
+        """Random points: uniform in space, and parameters by their laws.
+
+        Parameters
+        ----------
+        count : int
+        seed : int
+
+        Returns
+        -------
+        Tensor, shape (count, d)
+        """
         unit = self.draw(count, np.random.default_rng(seed))
         return torch.from_numpy(self.low + self.lengths * unit)
 

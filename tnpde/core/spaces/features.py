@@ -22,6 +22,21 @@ class Features(ABC):
 
     A subclass sets ``size`` and defines ``values``. The functions need not be independent or
     orthogonal, nor meet any boundary condition, but must be continuous.
+
+    Attributes
+    ----------
+    size : int
+    dim : int
+        By default one.
+
+    Examples
+    --------
+    >>> class Monomials(tn.Features):
+    ...     def __init__(self, size):
+    ...         self.size = size
+    ...     def values(self, x):
+    ...         return x ** torch.arange(self.size)
+    >>> u = tn.solve(tn.PDE(tn.Box([(0, 1)])), 1, method=tn.Galerkin(features=Monomials))
     """
 
     size: int
@@ -29,10 +44,30 @@ class Features(ABC):
 
     @abstractmethod
     def values(self, x: Tensor) -> Tensor:
-        """The functions at points ``(N, dim)`` of the unit box, as ``(N, size)``."""
+        """The functions at some points of the unit box.
+
+        Parameters
+        ----------
+        x : Tensor, shape (N, dim)
+
+        Returns
+        -------
+        Tensor, shape (N, size)
+        """
 
     def jet(self, x: Tensor, derivatives: Sequence[Derivative]) -> Tensor:
-        """Several derivatives of the functions, as ``(len(derivatives), N, size)``."""
+        """Several derivatives of the functions. By default, those of their Legendre expansion.
+
+        Parameters
+        ----------
+        x : Tensor, shape (N, dim)
+        derivatives : list of tuple of int
+            The axes to differentiate along: ``()``, ``(0,)``, ``(0, 0)`` and so on.
+
+        Returns
+        -------
+        Tensor, shape (len(derivatives), N, size)
+        """
         (partition,), coefficients = self.partitions, self.coefficients.to(x)
         orders = (legendre.evaluate(partition, x[:, 0], len(axes)) for axes in derivatives)
         return torch.stack([order @ coefficients for order in orders])

@@ -48,11 +48,23 @@ def gauss_rule(*partitions: Partition) -> Rule:
 
 @dataclass(frozen=True, eq=False)
 class Grid:
-    """The product of one rule for each group of axes.
+    """A quadrature rule on a box: the product of one rule for each group of axes.
 
     With single axes this is the paper's tensor product grid (Definition 3.1), and with larger
     groups its combined grid (Definition 3.2). Unlike those it always has weights, so sums over
-    different grids approximate the same integral.
+    different grids approximate the same integral. ``gauss``, ``random`` and ``sobol`` make one.
+
+    Parameters
+    ----------
+    box : Box
+    groups : tuple of tuple of int
+    rules : tuple
+        The nodes and the weights of each group.
+
+    Examples
+    --------
+    >>> tn.Grid.gauss(tn.Box([(0, 1)] * 3), points=10).size
+    1000
     """
 
     box: Box
@@ -61,7 +73,19 @@ class Grid:
 
     @classmethod
     def gauss(cls, box: Box, points: int = 32, groups: Sequence[Any] | None = None) -> Grid:
-        """``points`` Gauss-Legendre nodes on each axis."""
+        """``points`` Gauss-Legendre nodes on each axis.
+
+        Parameters
+        ----------
+        box : Box
+        points : int
+        groups : list of list of int, optional
+            By default each axis is a group.
+
+        Returns
+        -------
+        Grid
+        """
         sites, partition = box.groups(groups), Partition(degrees=(_count(points, 10**4) - 1,))
         return cls(box, sites, tuple(gauss_rule(*[partition] * len(site)) for site in sites))
 
@@ -69,7 +93,20 @@ class Grid:
     def random(
         cls, box: Box, points: int, groups: Sequence[Any] | None = None, seed: int = 0
     ) -> Grid:
-        """``points`` uniform points in each group: the paper's random partitions."""
+        """``points`` uniform points in each group: the paper's random partitions.
+
+        Parameters
+        ----------
+        box : Box
+        points : int
+        groups : list of list of int, optional
+            By default each axis is a group.
+        seed : int
+
+        Returns
+        -------
+        Grid
+        """
         rng = np.random.default_rng(seed)
         return cls._equal_weights(box, points, groups, lambda m: rng.random((points, m)))
 
@@ -77,7 +114,20 @@ class Grid:
     def sobol(
         cls, box: Box, points: int, groups: Sequence[Any] | None = None, seed: int = 0
     ) -> Grid:
-        """``points`` scrambled Sobol points in each group. Powers of two are the most even."""
+        """``points`` scrambled Sobol points in each group. Powers of two are the most even.
+
+        Parameters
+        ----------
+        box : Box
+        points : int
+        groups : list of list of int, optional
+            By default each axis is a group.
+        seed : int
+
+        Returns
+        -------
+        Grid
+        """
         from scipy.stats.qmc import Sobol  # scipy.stats takes half a second to import
 
         rng, power = np.random.default_rng(seed), math.ceil(math.log2(_count(points)))
@@ -94,14 +144,21 @@ class Grid:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The number of nodes in each group."""
         return tuple(len(rule.weights) for rule in self.rules)
 
     @property
     def size(self) -> int:
+        """The number of points of the whole grid."""
         return math.prod(self.shape)
 
     def flattened(self) -> Grid:
-        """The same points and weights as one group of all axes."""
+        """The same points and weights as one group of all axes.
+
+        Returns
+        -------
+        Grid
+        """
         _check_nodes(self.size, self.box.dim)
         index = np.indices(self.shape).reshape(len(self.shape), -1)
         nodes, weights = np.empty((self.size, self.box.dim)), np.ones(self.size)

@@ -45,13 +45,13 @@ class HpSpace:
     def enriched(self) -> HpSpace:
         """A space whose error is a small part of this one's. At an interface that takes smaller
         elements: against a strong singularity, higher degrees do next to nothing."""
-        own, cuts = self._raised(), []
-        for low, high in zip(own.breaks, own.breaks[1:], strict=False):
+        partition, cuts = self._raised(), []
+        for low, high in zip(partition.breaks, partition.breaks[1:], strict=False):
             step = (high - low) / 16
             cuts += [low + step] * (low in self.interfaces) + [high - step] * (
                 high in self.interfaces
             )
-        return replace(self, partition=union(own, replace(Partition.at(cuts), corners=())))
+        return replace(self, partition=union(partition, replace(Partition.at(cuts), corners=())))
 
     def graded(self, point: float, width: float) -> HpSpace:
         """With elements that shrink towards a break until they are ``width`` wide."""
@@ -60,10 +60,12 @@ class HpSpace:
         return self.with_breaks(np.r_[point - steps, point + steps], corners=False)
 
     def with_breaks(self, points: np.ndarray, corners: bool) -> HpSpace:
-        own = self.partition
-        kept = [p for p in points if abs(np.subtract(own.breaks, p)).min() > MIN_WIDTH]
+        partition = self.partition
+        kept = [p for p in points if abs(np.subtract(partition.breaks, p)).min() > MIN_WIDTH]
         extra = Partition.at(kept, gap=MIN_WIDTH)
-        return replace(self, partition=union(own, extra if corners else replace(extra, corners=())))
+        return replace(
+            self, partition=union(partition, extra if corners else replace(extra, corners=()))
+        )
 
     def resolving(self, data: ModeVectors, tol: float) -> HpSpace:
         corners = np.array([corner for part in data for corner in part.corners])
@@ -73,41 +75,47 @@ class HpSpace:
 
     def _errors(self, vectors: Tensor) -> tuple[np.ndarray, Sequence[Tensor]]:
         """What each element misses of a solution in the enriched space, and its part of that."""
-        own, raised = self.partition, self._raised()
+        partition, raised = self.partition, self._raised()
         matrix = legendre.transfer(self.enriched().partition, raised, vectors)
-        blocks, tails = _tails(vectors if matrix is None else matrix @ vectors, own, raised)
+        blocks, tails = _tails(vectors if matrix is None else matrix @ vectors, partition, raised)
         # What an element lacks in energy pollutes the whole solution, by its square.
         slopes = legendre.projection(raised, raised, order=1) @ torch.cat(list(blocks))
-        errors = tails + (tails * np.array(own.degrees) ** 1.5 / own.widths) ** 2 / (
+        errors = tails + (tails * np.array(partition.degrees) ** 1.5 / partition.widths) ** 2 / (
             float(slopes.square().sum()) + 10 * float(vectors.square().sum())
         )
         return errors, blocks
 
-    def missed(self, vectors: Tensor) -> float:
+    def projection_error(self, vectors: Tensor) -> float:
         return float(np.linalg.norm(self._errors(vectors)[0]))
 
     def refined(self, vectors: Tensor, tol: float) -> NestedSpace:
         """Refined where it misses more than ``tol``, and at least where it misses most."""
-        own, (errors, blocks) = self.partition, self._errors(vectors)
+        partition, (errors, blocks) = self.partition, self._errors(vectors)
         target = min(tol / math.sqrt(len(errors)), errors.max() / 4)
         pieces: list[tuple[float, int]] = []
-        for k, (low, degree) in enumerate(zip(own.breaks, own.degrees, strict=False)):
+        for k, (low, degree) in enumerate(zip(partition.breaks, partition.degrees, strict=False)):
             if errors[k] <= max(target, errors.max() * 1e-4):
                 pieces.append((low, degree))
                 continue
-            singular = [end in (0, 1, *own.corners) for end in own.breaks[k : k + 2]]
-            cuts = _hp_refinement(blocks[k], degree, errors[k] / target, singular, own.widths[k])
-            pieces += [(low + cut * own.widths[k], new) for cut, new in cuts]
+            singular = [end in (0, 1, *partition.corners) for end in partition.breaks[k : k + 2]]
+            cuts = _hp_refinement(
+                blocks[k], degree, errors[k] / target, singular, partition.widths[k]
+            )
+            pieces += [(low + cut * partition.widths[k], new) for cut, new in cuts]
         breaks, degrees = zip(*pieces, strict=True)
-        return replace(self, partition=Partition((*map(float, breaks), 1.0), degrees, own.corners))
+        return replace(
+            self, partition=Partition((*map(float, breaks), 1.0), degrees, partition.corners)
+        )
 
 
 def _tails(
-    vectors: Tensor, own: Partition, raised: Partition
+    vectors: Tensor, partition: Partition, raised: Partition
 ) -> tuple[Sequence[Tensor], np.ndarray]:
     """Each element's coefficients, and the norm of those past its own degree."""
     blocks = vectors.split([degree + 1 for degree in raised.degrees])
-    tails = [float(block[p + 1 :].norm()) for block, p in zip(blocks, own.degrees, strict=True)]
+    tails = [
+        float(block[p + 1 :].norm()) for block, p in zip(blocks, partition.degrees, strict=True)
+    ]
     return blocks, np.array(tails)
 
 
@@ -182,12 +190,16 @@ class FourierSpace:
         values = torch.cat([legendre.evaluate(part, x) @ c for part, c in data.items()], 1)
         power = torch.fft.rfft(values, dim=0).abs().square().sum(1).numpy()
         count = int((np.cumsum(power[::-1]) > tol**2 * power.sum()).sum())
-        own = fallback.partition
-        if count > min(_MAX_MODES, fallback.size) or own.corners or own.widths.min() < 0.02:
+        partition = fallback.partition
+        if (
+            count > min(_MAX_MODES, fallback.size)
+            or partition.corners
+            or partition.widths.min() < 0.02
+        ):
             return fallback
         return FourierSpace(max(self.count, count), fallback)
 
-    def missed(self, vectors: Tensor) -> float:
+    def projection_error(self, vectors: Tensor) -> float:
         return float(vectors[self.size :].norm())
 
     def refined(self, vectors: Tensor, tol: float) -> NestedSpace:
@@ -223,28 +235,30 @@ class DiscontinuousSpace:
         corners = (corner for part in data for corner in part.corners)
         return DiscontinuousSpace(seeing(union(self.partition, Partition.at(corners)), data, tol))
 
-    def missed(self, vectors: Tensor) -> float:
+    def projection_error(self, vectors: Tensor) -> float:
         return float(np.linalg.norm(_tails(vectors, self.partition, self.enriched().partition)[1]))
 
     def refined(self, vectors: Tensor, tol: float) -> DiscontinuousSpace:
-        own, pieces = self.partition, []
+        partition, pieces = self.partition, []
         blocks = vectors.split([degree + 1 for degree in self.enriched().partition.degrees])
         target = tol / math.sqrt(len(blocks))
         for (low, high), degree, block in zip(
-            pairwise(own.breaks), own.degrees, blocks, strict=True
+            pairwise(partition.breaks), partition.degrees, blocks, strict=True
         ):
             tail = float(block[degree + 1 :].norm())
             if tail <= target:
                 pieces.append((low, degree))
-            elif degree < 6 or (own.law and degree < 24):
+            elif degree < 6 or (partition.law and degree < 24):
                 fall = min(tail / max(float(block[max(degree - 1, 0) :].norm()), tail), 0.5) ** 0.5
                 more = math.ceil(math.log(target / tail) / math.log(fall))
                 pieces.append((low, degree + min(more, 2 + degree // 2)))
-            elif own.law:
-                pieces += [(low, 12), (float(own.law.recurrence(low, high, 1).a[0]), 12)]
+            elif partition.law:
+                pieces += [(low, 12), (float(partition.law.recurrence(low, high, 1).a[0]), 12)]
             else:
-                singular = [end in (0, 1, *own.corners) for end in (low, high)]
+                singular = [end in (0, 1, *partition.corners) for end in (low, high)]
                 cuts = _hp_refinement(block, degree, tail / target, singular, high - low)
                 pieces += [(low + cut * (high - low), new) for cut, new in cuts]
         breaks, degrees = zip(*pieces, strict=True)
-        return DiscontinuousSpace(replace(own, breaks=(*map(float, breaks), 1.0), degrees=degrees))
+        return DiscontinuousSpace(
+            replace(partition, breaks=(*map(float, breaks), 1.0), degrees=degrees)
+        )

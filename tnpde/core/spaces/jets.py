@@ -55,9 +55,11 @@ class Jet:
     @classmethod
     def of(cls, x: Tensor, derivatives: Sequence[Derivative]) -> Jet:
         """The coordinates themselves, carrying what the given derivatives will need."""
-        axes = tuple(sorted({axis for own in derivatives for axis in own}))
+        axes = tuple(sorted({axis for derivative in derivatives for axis in derivative}))
         pairs = {
-            (axes.index(min(own)), axes.index(max(own))) for own in derivatives if len(own) == 2
+            (axes.index(min(derivative)), axes.index(max(derivative)))
+            for derivative in derivatives
+            if len(derivative) == 2
         }
         shape = (*[1] * (x.ndim - 1), x.shape[-1])
         eye = torch.diag(x.new_ones(x.shape[-1])) if axes else x.new_zeros(0, x.shape[-1])
@@ -102,17 +104,19 @@ class Jet:
         for axis, side in faces:
             size = 30**0.25 if Face(axis, 1 - side) in faces else 3**0.5
             slope = size * (1 - 2 * side)
-            own = self.linear(lambda x, a=axis, s=slope: s * x[..., a, None], size * side)  # type: ignore[misc]
-            factor = own if factor is None else factor * own
+            distance = self.linear(lambda x, a=axis, s=slope: s * x[..., a, None], size * side)  # type: ignore[misc]
+            factor = distance if factor is None else factor * distance
         return factor
 
     def stacked(self, derivatives: Sequence[Derivative]) -> Tensor:
         """The given derivatives, as ``(len(derivatives), ..., w)``."""
 
-        def channel(own: Derivative) -> Tensor:
-            index = tuple(sorted(self.axes.index(axis) for axis in own))
+        def channel(derivative: Derivative) -> Tensor:
+            index = tuple(sorted(self.axes.index(axis) for axis in derivative))
             if len(index) == 2:
                 return self.second[self.pairs.index(index)]
             return self.first[index[0]] if index else self.value
 
-        return torch.stack([channel(own).expand_as(self.value) for own in derivatives])
+        return torch.stack(
+            [channel(derivative).expand_as(self.value) for derivative in derivatives]
+        )

@@ -60,7 +60,7 @@ def _recurred(partition: Partition, owners: Tensor, local: Tensor, count: int) -
     """The polynomials ``(N, count)`` of a law, each point by the recurrence of its element."""
     assert partition.law is not None
     elements = [partition.law.recurrence(*ends, count) for ends in pairwise(partition.breaks)]
-    tables = np.array([(own.a[:count], own.b[:count]) for own in elements])
+    tables = np.array([(recurrence.a[:count], recurrence.b[:count]) for recurrence in elements])
     a, b = local.new_tensor(tables).permute(1, 2, 0)
     if len(elements) > 1:
         breaks = local.new_tensor(partition.breaks)

@@ -146,7 +146,7 @@ def together(networks: Sequence[MLP]) -> Perceptron:
     """Networks of one signature, as one with a batch leg."""
     stacks = zip(*(network.features().layers for network in networks), strict=True)
     layers = [
-        (torch.stack([w for w, _ in own]), torch.stack([b for _, b in own])) for own in stacks
+        (torch.stack([w for w, _ in layer]), torch.stack([b for _, b in layer])) for layer in stacks
     ]
     span = torch.stack([network.span for network in networks], 1)
     return Perceptron(layers, networks[0].activation, networks[0].faces, span)

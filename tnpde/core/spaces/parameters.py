@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
+from tnpde.core.context import isolated
 from tnpde.core.limits import MAX_DIMENSION
 from tnpde.core.spaces.box import Axis, Box
 from tnpde.core.spaces.laws import TAIL, Law, quietly
@@ -23,11 +24,6 @@ class Parameters(Box):
     distributions : iterable of frozen scipy.stats distributions
         An unbounded law is cut where a tail has the probability 1e-30.
 
-    Attributes
-    ----------
-    symbols : tuple of sympy.Symbol
-        One real symbol for each parameter, ``y0``, ``y1``, ..., in which to write fields.
-
     Raises
     ------
     TypeError
@@ -40,6 +36,7 @@ class Parameters(Box):
     >>> a, b = tn.Parameters([scipy.stats.norm(0, 0.3), scipy.stats.beta(2, 5)]).symbols
     """
 
+    @isolated()
     def __init__(self, distributions: Iterable[Any]) -> None:
         if not isinstance(distributions, Iterable):
             raise TypeError(
@@ -59,6 +56,7 @@ class Parameters(Box):
 
     @property
     def symbols(self) -> tuple[sp.Symbol, ...]:
+        """One real symbol for each parameter, ``y0``, ``y1``, ..., in which to write fields."""
         return self.x
 
 

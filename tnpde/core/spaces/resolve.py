@@ -61,8 +61,8 @@ class _Elements:
         ends = list(zip(low.tolist(), high.tolist(), strict=True))
         self._recurrences = [law.recurrence(a, b, _NODES) for a, b in ends]
         self.nodes = np.array([law.gauss(a, b, _NODES)[0] for a, b in ends])
-        self.masses = np.array([own.mass for own in self._recurrences])
-        self.middles = np.array([own.a[0] for own in self._recurrences])
+        self.masses = np.array([recurrence.mass for recurrence in self._recurrences])
+        self.middles = np.array([recurrence.a[0] for recurrence in self._recurrences])
         self.analysis = torch.from_numpy(np.array([_weighted_analysis(law, *e) for e in ends]))
 
     def basis(self, owners: np.ndarray, x: np.ndarray) -> tuple[Tensor, np.ndarray | int]:
@@ -70,8 +70,8 @@ class _Elements:
         if self.law is None:
             return _basis((x - self.low[owners]) / (self.high - self.low)[owners]), _NODES
         values = np.empty((len(x), _NODES))
-        for k, own in enumerate(self._recurrences):
-            values[owners == k] = own.values(x[owners == k], _NODES)
+        for k, recurrence in enumerate(self._recurrences):
+            values[owners == k] = recurrence.values(x[owners == k], _NODES)
         return torch.from_numpy(values), np.maximum(abs(values).sum(1), _NODES)
 
 
@@ -120,21 +120,21 @@ def resolve(
             seen = np.r_[seen, probed[within] / (peak or 1.0)]
         basis, gain = elements.basis(owners, extra)
         fitted = basis[:, None] @ coefficients[owners]
-        missed = np.zeros(len(low))
-        np.maximum.at(missed, owners, np.linalg.norm(fitted[:, 0].numpy() - seen, axis=1) / gain)
+        outlier = np.zeros(len(low))
+        np.maximum.at(outlier, owners, np.linalg.norm(fitted[:, 0].numpy() - seen, axis=1) / gain)
 
         allowed = tol * scale * np.maximum(1, 1 / (64 * width))
         late, size_here = tails[:, -16], np.maximum(tails[:, 0], scale)
         noisy = (tails[:, -8] > late / 3) & (late < _NOISE * size_here)
         allowed = np.maximum(allowed, np.where(noisy, 3 * late, 0) + 1e-15 * tails[:, 0])
         degrees = np.maximum((tails[:, 1:] > allowed[:, None]).sum(1), floors)
-        accept = (degrees <= np.maximum(max_degree, floors)) & (missed <= 2 * allowed)
+        accept = (degrees <= np.maximum(max_degree, floors)) & (outlier <= 2 * allowed)
         accept |= high - low < 2 * min_width
         degrees = np.minimum(degrees, np.maximum(max_degree, floors))
-        misfit = width * (tails[np.arange(len(low)), degrees + 1] + missed)
+        misfit = width * (tails[np.arange(len(low)), degrees + 1] + outlier)
         size += (degrees + 1)[accept].sum()
         if size + 24 * (~accept).sum() > MAX_FEATURES and tol < 1:
-            level = (width * (tails[:, max_degree + 1] + missed))[~accept].sum() / (scale or 1.0)
+            level = (width * (tails[:, max_degree + 1] + outlier))[~accept].sum() / (scale or 1.0)
             return resolve(function, max(8 * level, 30 * tol), start, probes, max_degree, min_width)
         for k in np.flatnonzero(accept):
             done.append((low[k], degrees[k], coefficients[k, : degrees[k] + 1] * width[k] ** 0.5))

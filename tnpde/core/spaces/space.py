@@ -41,7 +41,7 @@ class NestedSpace(Space[Tensor], Protocol):
         """The space, refined until it sees the data. Two levels that both miss a wave would agree
         on a solution without it."""
 
-    def missed(self, indicator: Tensor) -> float:
+    def projection_error(self, vectors: Tensor) -> float:
         """How much this space misses of a solution in the enriched one."""
 
     def refined(self, indicator: Tensor, tol: float) -> "NestedSpace": ...

@@ -1,4 +1,4 @@
-"""Profiles: how a train varies along each of its modes."""
+"""Mode singular vectors: how a train varies along each of its modes."""
 
 from itertools import accumulate
 

@@ -47,7 +47,7 @@ class Nodal(NamedTuple):
         return self._replace(values=self.values.mT)
 
     def dense(self) -> Tensor:
-        rows = [self.test.T @ (self.trial * own[:, None]) for own in self.values.flatten(1).T]
+        rows = [self.test.T @ (self.trial * column[:, None]) for column in self.values.flatten(1).T]
         return torch.stack(rows).unflatten(0, self.values.shape[1:]).permute(0, 2, 3, 1)
 
     def __call__(self, incoming: Tensor, size: int) -> Tensor:
@@ -121,10 +121,12 @@ MPO = Sequence[SparseCore]
 def applied(operator: MPO, train: Train) -> Train:
     """The operator times a train of one term. The ranks multiply."""
     (cores, log_scale), products = train.plain(), []
-    for own, core in zip(operator, cores, strict=True):
-        environment = torch.diag(core.new_ones(own.left * len(core))).view(-1, own.left, len(core))
+    for mpo_core, core in zip(operator, cores, strict=True):
+        environment = torch.diag(core.new_ones(mpo_core.left * len(core))).view(
+            -1, mpo_core.left, len(core)
+        )
         products.append(
-            own.push(environment.transpose(0, 1), core, core.shape[1])
+            mpo_core.push(environment.transpose(0, 1), core, core.shape[1])
             .permute(1, 2, 0, 3)
             .flatten(2)
         )
@@ -135,10 +137,10 @@ def between(left: Train, operator: MPO, right: Train) -> float:
     """``leftᵀ operator right``, for trains of one term."""
     (tests, log), (trials, other) = left.plain(), right.plain()
     environment = tests[0].new_ones(1, 1, 1)
-    for own, test, trial in zip(operator, tests, trials, strict=True):
-        environment = test.flatten(0, 1).T @ own.push(environment, trial, test.shape[1]).flatten(
-            1, 2
-        )
+    for mpo_core, test, trial in zip(operator, tests, trials, strict=True):
+        environment = test.flatten(0, 1).T @ mpo_core.push(
+            environment, trial, test.shape[1]
+        ).flatten(1, 2)
         environment, gain = normalized(environment, keep=0)
         log += float(gain)
     return float(environment) * math.exp(log + other)
@@ -153,11 +155,11 @@ def projected(entry: Any, basis: Tensor) -> Any:
 
 
 def transposed(core: SparseCore) -> SparseCore:
-    def entry(own: Any) -> Any:
+    def entry(matrices: Any) -> Any:
         return (
-            Nodal(own.trial, own.values, own.test)
-            if isinstance(own, Nodal)
-            else own.transpose(1, 2)
+            Nodal(matrices.trial, matrices.values, matrices.test)
+            if isinstance(matrices, Nodal)
+            else matrices.transpose(1, 2)
         )
 
     return core.filled(entry)

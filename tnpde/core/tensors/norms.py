@@ -47,11 +47,11 @@ def distance(train: Train, reference: Train, floor: float = 0.0) -> float:
     log_floor = size + math.log(floor) if floor else -math.inf
     if max(*train.ranks, *reference.ranks) > 1 and max(train.terms, reference.terms) > 1:
         # Stacking would pad many terms to the larger ranks.
-        own = log_norm(train)
-        if log_floor > size + _log_gram_noise(train, size) + 1 and abs(own - size) < 1:
+        log_size = log_norm(train)
+        if log_floor > size + _log_gram_noise(train, size) + 1 and abs(log_size - size) < 1:
             mantissa, log = inner(train, reference)
-            square = 1 + math.exp(2 * (own - size)) - 2 * mantissa * (log - 2 * size).exp()
+            square = 1 + math.exp(2 * (log_size - size)) - 2 * mantissa * (log - 2 * size).exp()
             return math.sqrt(max(float(square), 0.0) + math.exp(2 * _log_gram_noise(train, size)))
         train, reference = rounded(train), rounded(reference)
-    gap = log_norm(Train.stack([train, reference.scaled(-1)]), log_floor)
-    return 0.0 if gap == -math.inf else math.exp(min(700.0, gap - size))
+    distance = log_norm(Train.stack([train, reference.scaled(-1)]), log_floor)
+    return 0.0 if distance == -math.inf else math.exp(min(700.0, distance - size))

@@ -136,8 +136,8 @@ class Tree:
                 continue
             (left, first), (right, second) = (chains.pop(child) for child in node)
             eye = torch.diag(core.new_ones(core.shape[1]))
-            passing = [torch.einsum("anb,cd->acnbd", own, eye) for own in left[1:]]
-            passing = [own.flatten(3).flatten(0, 1) for own in passing]
+            passing = [torch.einsum("anb,cd->acnbd", block, eye) for block in left[1:]]
+            passing = [block.flatten(3).flatten(0, 1) for block in passing]
             head = torch.einsum("acr,anb->rnbc", core, left[0]).flatten(2)
             cores = [head, *passing, *right]
             if passing:

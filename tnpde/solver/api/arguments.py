@@ -57,6 +57,6 @@ def check_device(device: Any) -> torch.device:
 def check_sources(sources: Any, box: Box, bindings: Bindings) -> list[Field]:
     """A list of sources; one alone is a list of one."""
     single = isinstance(sources, str) or getattr(sources, "ndim", None) == 0
-    own = sources if isinstance(sources, Iterable) and not single else [sources]
-    fields = (as_field(source, box, f"Source {k}") for k, source in enumerate(own))
+    listed = sources if isinstance(sources, Iterable) and not single else [sources]
+    fields = (as_field(source, box, f"Source {k}") for k, source in enumerate(listed))
     return [field.bound(box, bindings.numbers) for field in fields]

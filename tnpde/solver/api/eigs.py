@@ -31,10 +31,36 @@ def eigs(
     progress: bool | None = None,
     seed: int = 0,
 ) -> tuple[Tensor, list[Function]]:
-    """The ``k`` lowest eigenvalues of a symmetric operator, and orthonormal eigenfunctions.
+    """The lowest eigenvalues of a symmetric operator, and orthonormal eigenfunctions.
 
-    ``tol`` bounds each function's distance from its eigenspace. Eigenvalues that differ by less
-    than ``tol`` times the spectrum's spacing count as one, and are accurate to about ``tol²``.
+    Parameters
+    ----------
+    pde : PDE
+        Without advection, boundary data, a nonlinearity or parameters.
+    k : int
+        The number of eigenpairs, counted with their multiplicity.
+    tol : float
+        The largest distance of a function from its eigenspace. Eigenvalues are accurate to about
+        ``tol²``, and count as one if they differ by less than ``tol`` times the spectrum's spacing.
+    values, method, device, progress, seed
+        As for ``solve``. The method only sets the limits on time and rank.
+
+    Returns
+    -------
+    eigenvalues : Tensor, shape (k,)
+        In ascending order.
+    eigenfunctions : list of Function
+
+    Raises
+    ------
+    AccuracyError
+        If ``tol`` was not met.
+
+    Examples
+    --------
+    >>> eigenvalues, modes = tn.eigs(tn.PDE(tn.Box([(0, sp.pi)] * 2)), k=3)
+    >>> [round(value, 6) for value in eigenvalues.tolist()]
+    [2.0, 5.0, 5.0]
     """
     problem, tol = Problem.stationary(check_pde(pde).equation), check_tol(tol)
     context = polynomial_method(method, "eigs").context(check_device(device), seed)

@@ -29,10 +29,37 @@ def evolve(
     progress: bool | None = None,
     seed: int = 0,
 ) -> Trajectory:
-    """The solution of ``u_t + (the PDE's left side) = source`` from ``u = initial`` at time zero.
+    """The solution of ``u_t + (the PDE's left side) = source``, from time zero to ``t_end``.
 
-    Every field but ``initial`` may depend on ``tn.t``, and as a callable gets time as its last
-    column. ``.at(t)`` gives a ``Function`` within ``tol``, and refines where it must.
+    Parameters
+    ----------
+    pde : PDE
+        Its fields may depend on ``tn.t``. A callable gets time as its last column.
+    initial : field
+        The solution at time zero.
+    t_end : float
+    source : field
+        It too may depend on time.
+    tol : float
+        The largest relative L2 error at any one time.
+    values, method, device, progress, seed
+        As for ``solve``. The method only sets the limits on time and rank.
+
+    Returns
+    -------
+    Trajectory
+
+    Raises
+    ------
+    AccuracyError
+        If ``tol`` was not met, as when the solution blows up. ``best`` is the trajectory so far.
+
+    Examples
+    --------
+    >>> line = tn.Box([(0, 1)])
+    >>> heat = tn.evolve(tn.PDE(line), initial=sp.sin(sp.pi * line.x[0]), t_end=0.1)
+    >>> round(heat.at(0.1)([[0.5]]).item(), 4)  # exp(-0.1 π²)
+    0.3727
     """
     box, tol = check_pde(pde).box, check_tol(tol)
     context = polynomial_method(method, "evolve").context(check_device(device), seed)

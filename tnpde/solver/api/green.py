@@ -40,7 +40,25 @@ def green(
     progress: bool | None = None,
     seed: int = 0,
 ) -> "Green":
-    """The Green's function of a PDE, for every source."""
+    """The Green's function of a PDE: a solver for any source, which keeps its work between sources.
+
+    Parameters
+    ----------
+    pde : PDE
+    tol, values, method, device, progress, seed
+        As for ``solve``.
+
+    Returns
+    -------
+    Green
+
+    Examples
+    --------
+    >>> line = tn.Box([(0, 1)])
+    >>> G = tn.green(tn.PDE(line))
+    >>> [round(u([[0.5]]).item(), 4) for u in G([1, line.x[0]])]
+    [0.125, 0.0625]
+    """
     bindings = Bindings(values, check_pde(pde).box.x)
     if not (method is None or (isinstance(method, Method) and not isinstance(method, type))):
         raise TypeError(f"method must be a Method such as Galerkin(), not {method!r:.60}.")
@@ -50,10 +68,23 @@ def green(
 
 
 class Green:
-    """The map from a source to the solution, to relative L2 error ``tol``.
+    """The map from a source to the solution, as ``green`` and ``learn`` return it.
 
-    It solves the PDE with its boundary data, so it is affine where those are not zero. It
-    refines itself for a source that needs it; results that it has returned do not change.
+    It solves the PDE with its boundary data, so it is affine where those are not zero. It refines
+    itself for a source that needs it; results that it has returned do not change.
+
+    Attributes
+    ----------
+    pde : PDE
+    tol : float
+        The relative L2 error of every result.
+    method : Method
+
+    Examples
+    --------
+    >>> G = tn.green(tn.PDE(tn.Box([(0, 1)])))
+    >>> round(G.kernel([[0.25]], [[0.5]]).item(), 4)
+    0.125
     """
 
     def __init__(
@@ -83,8 +114,22 @@ class Green:
     def __call__(self, source: Any) -> Function: ...
     @isolated()
     def __call__(self, source: Any) -> Function | list[Function]:
-        """The solution for a source, or a list of them for a list. If one of a list fails, the
-        error's ``best`` is the list up to and with that one."""
+        """The solution for a source, or a list of solutions for a list of sources.
+
+        Parameters
+        ----------
+        source : field or list of fields
+
+        Returns
+        -------
+        Function or list of Function
+
+        Raises
+        ------
+        AccuracyError
+            If ``tol`` was not met. For a list, ``best`` holds the results up to and with the one
+            that failed.
+        """
         if not isinstance(source, list | tuple):
             return self.solve(as_field(source, self.pde.box, "The source"))
         fields = [as_field(entry, self.pde.box, f"Source {k}") for k, entry in enumerate(source)]
@@ -97,6 +142,7 @@ class Green:
         return results
 
     def solve(self, source: Field, guess: Field | None = None) -> Function:
+        """The solution for a source that is already a ``Field``."""
         bindings, galerkin, box = self._bindings, self._galerkin, self.pde.box
         problem = Problem.stationary(self.pde.equation, source)
         bindings.check_differentiable(problem)
@@ -142,16 +188,36 @@ class Green:
         return solve
 
     def with_tol(self, tol: float) -> "Green":
-        """The Green's function of the same PDE, with a new tolerance."""
+        """The Green's function of the same PDE, with a new tolerance.
+
+        Parameters
+        ----------
+        tol : float
+
+        Returns
+        -------
+        Green
+        """
         device, seed = self._galerkin.device, self._galerkin.seed
         return Green(self.pde, tol, self.method, self._bindings, device, seed, self._progress)
 
     @isolated()
     def kernel(self, x: Any, y: Any) -> Tensor:
-        """Values ``(n,)`` of ``G(x, y)`` at pairs of points ``(n, d)``, each to relative ``tol``.
+        """Values of ``G(x, y)``, each to a relative error of ``tol``. They carry no gradients.
 
-        The operator must be a sum of one-axis operators with a positive spectrum. The values
-        carry no gradients.
+        Parameters
+        ----------
+        x, y : array_like, shape (n, d)
+            Pairs of points. A single row is paired with every row of the other.
+
+        Returns
+        -------
+        Tensor, shape (n,)
+
+        Raises
+        ------
+        ValueError
+            If the operator is not a sum of one-axis operators with a positive spectrum.
         """
         check_plain(self.pde.equation, "kernel")
         like = torch.from_numpy(np.zeros(1))
@@ -166,16 +232,30 @@ class Green:
         return solver.hierarchy.levels(solver.spaces).fine
 
     @property
+    @isolated()
     def features(self) -> list[Features]:
         """The orthonormal functions of each axis, on (0, 1), that ``to_tensorly`` uses."""
         return shared(lambda b: Combination(b.inner, b.matrix[:, : b.free]), self._system().bases)
 
+    @isolated()
     def to_tensorly(self, format: str = "tt") -> Any:
         """The operator train at its present resolution, from a source's coefficients over
         ``features`` to the solution's, for zero boundary data.
 
-        ``"tt"`` gives a ``TTMatrix``. ``"cp"`` keeps the bonds diagonal, as a ``CPTensor`` whose
-        modes are the flattened matrices.
+        Parameters
+        ----------
+        format : {"tt", "cp"}
+            "cp" keeps the bonds diagonal, and its modes are the flattened matrices.
+
+        Returns
+        -------
+        TTMatrix or CPTensor
+
+        Raises
+        ------
+        ValueError
+            If the operator is not a sum of one-axis operators with a positive spectrum, or the
+            train would pass the memory limit.
         """
         export.check_format(format)
         system, tol = self._system(), self.tol / 10

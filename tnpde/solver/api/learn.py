@@ -43,10 +43,36 @@ def learn(
     progress: bool | None = None,
     seed: int = 0,
 ) -> "LearnedGreen":
-    """A Green's function of neural networks, for the family that the sources span.
+    """A Green's function of neural networks, for the family that some sources span.
 
     It chooses the ranks and the widths. ``G.model`` is the trained ``DecGreenNetTT``, and ``G``
     raises for a source on which that misses ``tol``.
+
+    Parameters
+    ----------
+    pde : PDE
+        A linear one on a box, without parameters.
+    sources : list of fields
+    tol, values, device, progress, seed
+        As for ``solve``. No gradient flows to ``values``.
+    method : Galerkin, optional
+        Its ``features`` must be ``Neural``, and its ``groups`` set the axes of each network.
+
+    Returns
+    -------
+    Green
+
+    Raises
+    ------
+    AccuracyError
+        If the networks do not reach ``tol`` on every source.
+
+    Examples
+    --------
+    >>> line = tn.Box([(0, 1)])
+    >>> G = tn.learn(tn.PDE(line), [1, line.x[0]], tol=1e-5)
+    >>> round(G(1 + 2 * line.x[0])([[0.5]]).item(), 4)
+    0.25
     """
     bindings = Bindings(values, check_pde(pde).box.x).constant("learn")
     equation = check_plain(pde.equation.bound(bindings.numbers), "learn")
@@ -118,7 +144,7 @@ class LearnedGreen(Green):
 
     @property
     def features(self) -> list[Features]:
-        """Those of the modes of ``to_tensorly``."""
+        """The features of the modes of ``to_tensorly``."""
         networks = [*list(self.model.trunk.networks)[::-1], *self.model.branch.networks]
         return [network.frozen() for network in networks]
 

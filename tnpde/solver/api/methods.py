@@ -34,18 +34,40 @@ def check_limits(time_limit: Any, **counts: Any) -> None:
 
 @runtime_checkable
 class Method(Protocol):
-    """A way to solve a PDE."""
+    """The protocol of a way to solve a PDE, which ``solve`` and ``green`` take as ``method``.
+
+    Examples
+    --------
+    >>> class Twice:  # Galerkin's method, to half the tolerance
+    ...     def prepare(self, pde, tol, device, seed):
+    ...         return tn.Galerkin().prepare(pde, tol / 2, device, seed)
+    >>> u = tn.solve(tn.PDE(tn.Box([(0, 1)])), 1, method=Twice())
+    """
 
     def prepare(
         self, pde: PDE, tol: float, device: torch.device, seed: int
     ) -> Callable[[Field, Report], Function]:
-        """A function that meets ``tol`` for a source or raises ``AccuracyError``. It tells the
-        report each new error estimate, and may keep work from one source to the next."""
+        """Do the work that depends only on the operator.
+
+        Parameters
+        ----------
+        pde : PDE
+        tol : float
+        device : torch.device
+        seed : int
+
+        Returns
+        -------
+        callable
+            From a source and a ``report`` to a ``Function`` within ``tol``; otherwise it raises
+            ``AccuracyError``. It calls ``report`` with each new error estimate, and may keep work
+            from one source to the next.
+        """
 
 
 @dataclass(frozen=True)
 class Galerkin:
-    """Galerkin's method on tensor trains.
+    """Galerkin's method, the default: on tensor trains for a box, on finite elements for a mesh.
 
     Parameters
     ----------
@@ -60,7 +82,12 @@ class Galerkin:
         The axes of each core, up to three, for features other than the default.
     time_limit : float, optional
         Seconds after which a call gives up: by default 90 for one source, and 280 with
-        parameters and for the other verbs.
+        parameters or a nonlinearity, and for the other verbs.
+
+    Examples
+    --------
+    >>> method = tn.Galerkin(max_rank=64, time_limit=30)
+    >>> u = tn.solve(tn.PDE(tn.Box([(0, 1)] * 3)), 1, method=method)
     """
 
     features: Family | Callable[[int], Features] | None = None
@@ -81,6 +108,7 @@ class Galerkin:
         check_limits(self.time_limit, max_rank=self.max_rank)
 
     def prepare(self, pde: PDE, tol: float, device: torch.device, seed: int) -> Prepared:
+        """The solver for one PDE, as ``Method.prepare`` describes it."""
         return Prepared(self, pde.equation, tol, device, seed)
 
     def context(self, device: torch.device, seed: int, limit: float = LONG_LIMIT) -> Context:

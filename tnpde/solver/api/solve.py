@@ -23,8 +23,48 @@ def solve(
     progress: bool | None = None,
     seed: int = 0,
 ) -> Function:
-    """The solution of a PDE for one source. With a nonlinearity it is the one on the branch from
-    N = 0, or the one that Newton's method reaches from the field ``guess``."""
+    """The solution of a stationary PDE for one source, to a relative L2 error of ``tol``.
+
+    Parameters
+    ----------
+    pde : PDE
+        The operator, with its domain and its boundary conditions.
+    source : field
+        The right side ``g``: a number, a SymPy expression, a callable from points ``(n, d)`` to
+        values ``(n,)``, or a ``Function``.
+    tol : float
+        The largest relative L2 error. With parameters, the norm includes the mean over them.
+    guess : field, optional
+        Where Newton's method starts. Without one, the result is on the branch from ``N = 0``.
+    values : dict, optional
+        Numbers for the free symbols of the fields. Gradients flow to any tensor that requires them.
+    method : Method, optional
+        By default ``Galerkin()``, which also holds the limits on time and rank.
+    device : str or torch.device, optional
+        Where the solve runs and the result lives. By default the CPU.
+    progress : bool, optional
+        Whether to show a progress bar. By default a terminal and a notebook do, and a log does not.
+    seed : int
+        Of every random choice. Equal calls give equal results.
+
+    Returns
+    -------
+    Function
+
+    Raises
+    ------
+    AccuracyError
+        If ``tol`` was not met. The message names the cause, and ``best`` holds the best result.
+    ValueError
+        If the data are invalid, or the problem has no solution.
+
+    Examples
+    --------
+    >>> cube = tn.Box([(0, 1)] * 10)
+    >>> u = tn.solve(tn.PDE(cube), source=1, tol=1e-6)
+    >>> round(u([[0.5] * 10]).item(), 4)
+    0.03
+    """
     if isinstance(source, list | tuple):
         raise TypeError(
             f"solve takes one source, not the list {source!r:.60}. Use green(pde)(sources)."

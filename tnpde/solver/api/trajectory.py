@@ -39,14 +39,6 @@ def propagated(problem: Problem, t_end: float, tol: float, context: Context) -> 
 class Trajectory:
     """The solution of ``u_t + (the PDE's left side) = g`` in time, as ``evolve`` returns it.
 
-    Attributes
-    ----------
-    pde : PDE
-        The equation, with numbers for the symbols that ``values`` bound.
-    t_end : float
-        The last time. The first is zero.
-    tol : float
-
     Examples
     --------
     >>> insulated = tn.PDE(tn.Box([(0, 1)]), bc=tn.Neumann())
@@ -67,14 +59,17 @@ class Trajectory:
 
     @property
     def pde(self) -> PDE:
+        """The equation, with numbers for the symbols that ``values`` bound."""
         return as_pde(self._propagator.problem.equation)
 
     @property
     def t_end(self) -> float:
+        """The last time. The first is zero."""
         return self._propagator.t_end
 
     @property
     def tol(self) -> float:
+        """The relative L2 error at any one time."""
         return self._propagator.tol
 
     @isolated()

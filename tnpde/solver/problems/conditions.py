@@ -15,21 +15,51 @@ from tnpde.core.spaces.fem.mesh import Mesh
 
 @dataclass(frozen=True)
 class Dirichlet:
-    """``u = h``."""
+    """The boundary condition ``u = h``.
+
+    Parameters
+    ----------
+    h : field
+
+    Examples
+    --------
+    >>> pde = tn.PDE(tn.Box([(0, 1)]), bc=[(tn.Dirichlet(0), tn.Dirichlet(1))])
+    """
 
     h: Any = 0
 
 
 @dataclass(frozen=True)
 class Neumann:
-    """``n·A∇u = h``, with the outward normal ``n``."""
+    """The boundary condition ``n·A∇u = h``, with the outward normal ``n``.
+
+    Parameters
+    ----------
+    h : field
+        The flux into the domain. Zero insulates.
+
+    Examples
+    --------
+    >>> pde = tn.PDE(tn.Box([(0, 1)] * 2), bc=[tn.Dirichlet(), tn.Neumann()])
+    """
 
     h: Any = 0
 
 
 @dataclass(frozen=True)
 class Robin:
-    """``n·A∇u + alpha u = h``, with the outward normal ``n``."""
+    """The boundary condition ``n·A∇u + alpha u = h``, with the outward normal ``n``.
+
+    Parameters
+    ----------
+    alpha : field
+        The transfer coefficient.
+    h : field
+
+    Examples
+    --------
+    >>> cooled_to_20 = tn.PDE(tn.Box([(0, 1)] * 2), bc=tn.Robin(5, 5 * 20))
+    """
 
     alpha: Any
     h: Any = 0
@@ -37,7 +67,12 @@ class Robin:
 
 @dataclass(frozen=True)
 class Periodic:
-    """``u`` and its flux agree on the two faces of an axis."""
+    """The boundary condition that ``u`` and its flux agree on the two faces of an axis.
+
+    Examples
+    --------
+    >>> channel = tn.PDE(tn.Box([(0, 1)] * 2), bc=[tn.Periodic(), tn.Dirichlet()])
+    """
 
 
 Condition = Dirichlet | Neumann | Robin | Periodic
@@ -111,7 +146,7 @@ class Boundary:
         return self.fixed.difference(*(given.faces for given in self.values))
 
     def constraints(self, group: Sequence[int]) -> Constraints:
-        """Those of one group, with its axes numbered from zero."""
+        """The constraints of one group, with its axes numbered from zero."""
         axes = list(enumerate(group))
         fixed = (Face(k, s) for k, axis in axes for s in (0, 1) if (axis, s) in self.fixed)
         return Constraints(tuple(fixed), tuple(k for k, axis in axes if axis in self.periodic))

@@ -26,6 +26,10 @@ _ZERO = Dirichlet(0)
 class PDE:
     """The left side of ``-div(A grad u) + b·grad u + c u + N(u) = g``.
 
+    A field is a number, a SymPy expression in ``domain.x``, the parameters' symbols and ``t``, a
+    callable from an ``(n, d)`` tensor to ``(n,)`` values, or a ``Function``. Other symbols are
+    bound by a verb's ``values``.
+
     Parameters
     ----------
     domain : Box or Mesh
@@ -43,17 +47,7 @@ class PDE:
     nonlinearity
         ``N``: a function of one SymPy symbol, such as ``lambda u: u**3 - u``.
     parameters : Parameters, optional
-
-    A field is a number, a SymPy expression in ``domain.x``, the parameters' symbols and ``t``, a
-    callable from an ``(n, d)`` tensor to ``(n,)`` values, or a ``Function``. Other symbols are
-    bound by a verb's ``values``.
-
-    Attributes
-    ----------
-    domain : Box or Mesh
-    parameters : Parameters or None
-    box : Box
-        All the axes: those of the domain, and then the parameters.
+        Random parameters, which become further axes of the solution.
 
     Raises
     ------
@@ -123,14 +117,17 @@ class PDE:
 
     @property
     def domain(self) -> Box | Mesh:
+        """The box or the mesh."""
         return self.equation.domain
 
     @property
     def box(self) -> Box:
+        """All the axes: those of the domain, and then the parameters."""
         return self.equation.box
 
     @property
     def parameters(self) -> Parameters | None:
+        """The random parameters, if there are any."""
         return Parameters.of(self.box.axes[self.domain.dim :]) if self.box.random else None
 
     def __repr__(self) -> str:

@@ -93,8 +93,10 @@ def split(form: WeakForm) -> list[AxisForm]:
             for part in additive_part(coefficient):
                 note(part.axes[0], weight, part, factor)
         else:
-            own = marginals[id(coefficient)].get(factor.axis)
-            note(factor.axis, weight * (1 if own else means[id(coefficient)]), own, factor)
+            marginal = marginals[id(coefficient)].get(factor.axis)
+            note(
+                factor.axis, weight * (1 if marginal else means[id(coefficient)]), marginal, factor
+            )
             if factor.trial and factor.test and means[id(coefficient)] > 0:
                 users.setdefault(id(coefficient), []).append(factor.axis)
 
@@ -115,12 +117,12 @@ def split(form: WeakForm) -> list[AxisForm]:
     return [
         twins.setdefault(
             (
-                *map(_key, [own.weight, *own.terms]),
+                *map(_key, [axis_form.weight, *axis_form.terms]),
                 form.boundary.constraints([k]) if k in space else k,
             ),
-            own,
+            axis_form,
         )
-        for k, own in enumerate(axes)
+        for k, axis_form in enumerate(axes)
     ]
 
 

@@ -42,8 +42,8 @@ class WeakTerm(NamedTuple):
 
     @property
     def axes(self) -> set[int]:
-        own = () if self.coefficient is None else self.coefficient.axes
-        return {*own, *(factor.axis for factor in self.factors)}
+        varying = () if self.coefficient is None else self.coefficient.axes
+        return {*varying, *(factor.axis for factor in self.factors)}
 
     def moved(self, axis: int) -> WeakTerm:
         """A term of one axis, on another."""
@@ -64,9 +64,9 @@ class WeakForm:
         a flux through its start.
     separable : bool
         Whether the operator is a sum of one-axis operators.
-    floating : bool
+    constant_null_space : bool
         Whether functions that are constant in space solve the homogeneous problem.
-    dear : bool
+    high_rank : bool
         Whether there are parameters or time. Singular values then fall slowly, and each digit
         that sweeps keep to spare costs much rank.
     approximations : list of (Field, Separated)
@@ -96,7 +96,7 @@ class WeakForm:
         for function in self.coefficients:
             for axis, part in zip(function.axes, function.partitions, strict=True):
                 nodes.setdefault(axis, []).append(part.rule[0])
-        detail = {axis: np.concatenate(own) for axis, own in nodes.items()}
+        detail = {axis: np.concatenate(batches) for axis, batches in nodes.items()}
         self.contrast = check_diffusion(equation.terms, self.box, nodes=detail) if elliptic else 1.0
         self.separable = all(len(term.axes) == 1 for term in self.terms)
         self.constant_null_space = (

@@ -53,6 +53,7 @@ class Mesh:
 
     Examples
     --------
+    >>> import skfem
     >>> mesh = tn.Mesh(skfem.MeshTri.init_lshaped())
     """
 
@@ -92,7 +93,7 @@ class Mesh:
     def _build(self, points: np.ndarray, cells: np.ndarray, named: Named) -> None:
         import skfem
 
-        used, t = np.unique(cells.T, return_inverse=True)  # files hold stray points
+        used, t = np.unique(cells.T, return_inverse=True)  # files hold unused points
         self.box = Box(zip(points[used].min(0), points[used].max(0), strict=True))
         self.x, self.dim = self.box.x, self.box.dim
         kind = (skfem.MeshLine1, skfem.MeshTri1, skfem.MeshTet1)[self.dim - 1]
@@ -156,7 +157,7 @@ class Mesh:
         return np.unique(labels, return_index=True)[1][labels]
 
     def facets(self, name: Any) -> np.ndarray:
-        """Those of a named boundary; None names the whole of it."""
+        """The facets of a named boundary; None names the whole of it."""
         return self.skfem.boundary_facets() if name is None else self.boundaries[name]
 
     def refined(self, marked: np.ndarray | None = None) -> Mesh:

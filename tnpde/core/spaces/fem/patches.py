@@ -19,17 +19,19 @@ _CHUNK = 2**21  # entries of values at a time
 
 @cache
 def exponents(dim: int, degree: int) -> np.ndarray:
-    return np.array([own for own in product(range(degree + 1), repeat=dim) if sum(own) <= degree])
+    return np.array(
+        [powers for powers in product(range(degree + 1), repeat=dim) if sum(powers) <= degree]
+    )
 
 
 def monomials(local: Tensor, degree: int) -> Tensor:
-    """All of up to that degree, about the centre of the reference simplex."""
+    """All monomials of up to that degree, about the centre of the reference simplex."""
     powers = [torch.ones_like(local)]
     for _ in range(degree):
         powers.append(powers[-1] * (local - 1 / (local.shape[1] + 1)))
     table, result = torch.stack(powers, 2), local.new_ones(1)
-    for axis, own in enumerate(exponents(local.shape[1], degree).T):
-        result = result * table[:, axis, own.tolist()]
+    for axis, orders in enumerate(exponents(local.shape[1], degree).T):
+        result = result * table[:, axis, orders.tolist()]
     return result
 
 

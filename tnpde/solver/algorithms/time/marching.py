@@ -80,9 +80,9 @@ class March:
         if state.log_error > run.log_scale + math.log(tol / 1e4):
             growth, probe = run.growth(probe)
         step = TimeStep(state, end, run.slab(result), growth)
-        value, own, inherited = step.at(end)
+        value, local, inherited = step.at(end)
         value = value.rounded(tol / 20).trimmed(tol / 100)
-        error = np.logaddexp.reduce([own, inherited, value.log_norm + math.log(tol / 10)])
+        error = np.logaddexp.reduce([local, inherited, value.log_norm + math.log(tol / 10)])
         stretch = min(
             1.5 if equation.nonlinearity else 4.0,
             math.log(run.limit / 3) / math.log(run.fall + 0.1),

@@ -150,7 +150,7 @@ class Adjoint(Derivatives):
         return self._tangents[index]
 
     def representer(self, functional: Functional, axes: int) -> Separated | None:
-        """That of a functional of the first ``axes``, or None where tangents are cheaper."""
+        """The source of a functional of the first ``axes``, or None where tangents are cheaper."""
         if functional.load is None or (axes > 2 and functional.load.count > self.count):
             return None
         return functional.load.representer(

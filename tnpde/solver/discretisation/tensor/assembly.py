@@ -72,8 +72,8 @@ def assemble(
 def site_matrix(label: Label, test: Features, trial: Features, like: Tensor) -> Any:
     """The block ``(ρ, m, n, σ)`` of one label, by a quadrature that is exact for it."""
     coefficient, factors = label
-    own = [CONSTANT] * test.dim if coefficient is None else coefficient.partitions
-    partitions = list(map(integrating, test.partitions, trial.partitions, own))
+    weighted = [CONSTANT] * test.dim if coefficient is None else coefficient.partitions
+    partitions = list(map(integrating, test.partitions, trial.partitions, weighted))
     sides = {factor.axis: factor.side for factor in factors if factor.side in (0, 1)}
     nodes, weights = gauss_rule(*(CONSTANT if k in sides else p for k, p in enumerate(partitions)))
     if sides:

@@ -29,7 +29,7 @@ from tnpde.solver.problems.weak_form import WeakForm
 
 _SHARED_SIZE = 400  # past this, axes with one operator but different data get their own meshes
 _ELEMENT_CONTRAST = 1e3  # of the diffusion within one element of a first space
-_MANY, _STAND_INS = 24, 6  # different axes, and those that stand for them in a rehearsal
+_MANY, _STAND_INS = 24, 6  # different axes, and those that stand for them in a surrogate solve
 
 
 class Hierarchy:
@@ -52,19 +52,26 @@ class Hierarchy:
         )
         if form.equation.stationary:
             spatial = set(self.layout.axes[: len(form.box.space)])
-            depth = -sum(counts[own] * float(own.potential[1].min()) for own in spatial)
-        first = {own: k for k, own in enumerate(self.layout.axes)}
-        spaces = {own: self._first_space(own, axis, depth) for own, axis in first.items()}
+            depth = -sum(
+                counts[axis_form] * float(axis_form.potential[1].min()) for axis_form in spatial
+            )
+        first = {axis_form: k for k, axis_form in enumerate(self.layout.axes)}
+        spaces = {
+            axis_form: self._first_space(axis_form, axis, depth)
+            for axis_form, axis in first.items()
+        }
         if len(spaces) > _MANY:  # one mesh for all that start alike saves a basis for each
             alike: dict[Hashable, NestedSpace] = {}
-            for own, axis in first.items():
+            for axis_form, axis in first.items():
                 if axis in form.box.space:
-                    spaces[own] = alike.setdefault(
-                        (spaces[own], self.constraints[axis]), spaces[own]
+                    spaces[axis_form] = alike.setdefault(
+                        (spaces[axis_form], self.constraints[axis]), spaces[axis_form]
                     )
-        return self.resolving(earlier or [spaces[own] for own in self.layout.axes], form.data, tol)
+        return self.resolving(
+            earlier or [spaces[axis_form] for axis_form in self.layout.axes], form.data, tol
+        )
 
-    def _first_space(self, own: AxisForm, axis: int, depth: float) -> NestedSpace:
+    def _first_space(self, axis_form: AxisForm, axis: int, depth: float) -> NestedSpace:
         """What the operator alone says: where its layers are, and how short its waves."""
         if axis not in self.form.box.space:
             degree = 1 if axis in self.form.box.random else 5
@@ -76,17 +83,17 @@ class Hierarchy:
             if axis in c.axes and len(c.axes) > 1
         )
         elements = HpSpace(Partition(degrees=(6,)), tuple({x for p in parts for x in p.corners}))
-        diffusion, largest = own.extremes(trial=1, test=1)
+        diffusion, largest = axis_form.extremes(trial=1, test=1)
         diffusion = max(diffusion, 1e-300)
         if largest > _ELEMENT_CONTRAST * diffusion:
-            elements = _of_bounded_contrast(elements, own)
-        backward, forward = own.extremes(trial=1, test=0)
+            elements = _of_bounded_contrast(elements, axis_form)
+        backward, forward = axis_form.extremes(trial=1, test=0)
         periodic = axis in self.form.boundary.periodic
         for side, speed in enumerate((-backward, forward)):
             if speed > 20 * diffusion and not periodic:
                 elements = elements.graded(side, 8 * diffusion / speed)
         space: NestedSpace = FourierSpace(4, elements) if periodic else elements
-        if depth > 0 and (wavenumber := _wavenumber(own, depth)) > 6:
+        if depth > 0 and (wavenumber := _wavenumber(axis_form, depth)) > 6:
             if wavenumber > MAX_FEATURES / 2:
                 raise AccuracyError(
                     f"The reaction makes {wavenumber / 2 / math.pi:.3g} wavelengths along "
@@ -107,16 +114,18 @@ class Hierarchy:
         for function in (term for whole in data for term in whole.summands()):
             if not function.is_constant:
                 columns = mode_vectors(function.train)
-                for axis, part, own in zip(
+                for axis, part, coefficients in zip(
                     function.axes, function.partitions, columns, strict=True
                 ):
-                    seen[axis][id(own)] = part, own
+                    seen[axis][id(coefficients)] = part, coefficients
 
         def refined(space: NestedSpace, axes: list[int]) -> NestedSpace:
             grouped: dict[Partition, list[Tensor]] = {}
-            for part, own in {key: entry for a in axes for key, entry in seen[a].items()}.values():
-                grouped.setdefault(part, []).append(own)
-            joined = {part: triangle(torch.cat(own, 1)) for part, own in grouped.items()}
+            for part, coefficients in {
+                key: entry for a in axes for key, entry in seen[a].items()
+            }.values():
+                grouped.setdefault(part, []).append(coefficients)
+            joined = {part: triangle(torch.cat(blocks, 1)) for part, blocks in grouped.items()}
             share = math.sqrt(len(spaces) * sum(map(len, grouped.values())) or 1)
             return space.resolving(joined, max(tol / share, 1e-14)) if joined else space
 
@@ -149,7 +158,7 @@ class Hierarchy:
         for space, axes in _families(spaces):
             distinct = list({id(columns[axis]): columns[axis] for axis in axes}.values())
             raw = triangle(torch.cat(distinct, 1)).cpu() / math.sqrt(len(distinct))
-            families.append((space, axes, raw, space.missed(raw)))
+            families.append((space, axes, raw, space.projection_error(raw)))
         return families
 
     def indicator(self, spaces: Sequence[NestedSpace], function: Function) -> float:
@@ -173,13 +182,15 @@ class Hierarchy:
         return result
 
     def surrogate(self, spaces: Sequence[NestedSpace]) -> "Hierarchy | None":
-        """That of a like problem in which a few axes stand for the many that share their mesh,
-        if there are so many. It needs about the same meshes, and finds them for far less."""
+        """The hierarchy of a surrogate problem, in which a few axes stand for the many that share
+        their mesh, if there are so many. It needs about the same meshes, at far less cost."""
         axes = list(self.layout.axes)
         for _, members in _families(spaces):
-            forms = sorted({axes[k] for k in members}, key=lambda own: own.scale)
+            forms = sorted({axes[k] for k in members}, key=lambda axis_form: axis_form.scale)
             groups = np.array_split(np.array(forms), min(_STAND_INS, len(forms)))
-            stand_in = {own: group[len(group) // 2] for group in groups for own in group}
+            stand_in = {
+                axis_form: group[len(group) // 2] for group in groups for axis_form in group
+            }
             for k in members:
                 axes[k] = stand_in[axes[k]]
         if not self.form.separable or len(set(self.layout.axes)) <= max(_MANY, 2 * len(set(axes))):

@@ -88,7 +88,7 @@ class Levels:
         # Turning takes matrices for each axis, which many different ones cannot afford.
         build = partial(_Axis, turned=self.form.symmetric and len(set(self.fine.pencils)) <= 24)
         free = shared(
-            lambda own: Combination(own.inner, own.matrix[:, : own.free]), self.fine.bases
+            lambda basis: Combination(basis.inner, basis.matrix[:, : basis.free]), self.fine.bases
         )
         return shared(build, free, self.embeddings, self.coarse.pencils, self.fine.pencils)
 

@@ -21,8 +21,8 @@ def composed(expr: sp.Expr, u: Separated, box: Box, request: Request) -> Separat
     """``expr`` at ``U = u``. A polynomial of low rank follows by Horner's rule."""
     if expr.is_polynomial(U) and sp.degree(expr, U) <= 8:
         first, *rest = (
-            Expression(own, box, "nonlinearity").separated(request)
-            for own in sp.Poly(expr, U).all_coeffs()
+            Expression(coefficient, box, "nonlinearity").separated(request)
+            for coefficient in sp.Poly(expr, U).all_coeffs()
         )
         total, slack = first, request.tol / 10
         for coefficient in rest:
@@ -31,7 +31,7 @@ def composed(expr: sp.Expr, u: Separated, box: Box, request: Request) -> Separat
             total = add([multiply([total, u]).rounded(slack).trimmed(slack), coefficient])
         else:
             return replace(total, error=max(total.error, slack))
-    axes = tuple(sorted({*u.axes, *(box.axis(own) for own in expr.free_symbols - {U})}))
+    axes = tuple(sorted({*u.axes, *(box.axis(symbol) for symbol in expr.free_symbols - {U})}))
     whole = u.over(axes)
 
     def sample(unit: np.ndarray) -> np.ndarray:
@@ -41,8 +41,8 @@ def composed(expr: sp.Expr, u: Separated, box: Box, request: Request) -> Separat
         return Nonlinearity(expr).at(box, points.T, values, math.exp(min(u.log_norm, 700)))
 
     starts = [
-        Partition(own.breaks, (0,) * len(own.degrees), own.corners, box.laws[axis])
-        for axis, own in zip(axes, whole.partitions, strict=True)
+        Partition(part.breaks, (0,) * len(part.degrees), part.corners, box.laws[axis])
+        for axis, part in zip(axes, whole.partitions, strict=True)
     ]
     return cross(sample, axes, starts, request, np.empty((0, len(axes))))
 
@@ -59,8 +59,12 @@ class Remainder(Stored):
 
     def _separate(self, request: Request) -> Separated:
         request = replace(request, tol=max(request.tol / 4, 1e-14))
-        own = composed(self._expr, self._u, self.box, request).scaled(-1)
-        parts = [separated_source(self._source, request), own, multiply([self._slope, self._u])]
+        nonlinear = composed(self._expr, self._u, self.box, request).scaled(-1)
+        parts = [
+            separated_source(self._source, request),
+            nonlinear,
+            multiply([self._slope, self._u]),
+        ]
         total = add(parts).single
         return replace(
             total.rounded(request.tol).trimmed(request.tol), error=total.error + 2 * request.tol

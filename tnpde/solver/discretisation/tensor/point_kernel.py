@@ -76,8 +76,11 @@ class _Sum(NamedTuple):
 class _Pairs:
     def __init__(self, hierarchy: Hierarchy, x: np.ndarray, y: np.ndarray, tol: float) -> None:
         self.hierarchy, self.form, self.x, self.y, self.tol = hierarchy, hierarchy.form, x, y, tol
-        ranges = {own: own.extremes(trial=1, test=1) for own in set(hierarchy.layout.axes)}
-        self.diffusions = np.array([ranges[own] for own in hierarchy.layout.axes])
+        ranges = {
+            axis_form: axis_form.extremes(trial=1, test=1)
+            for axis_form in set(hierarchy.layout.axes)
+        }
+        self.diffusions = np.array([ranges[axis_form] for axis_form in hierarchy.layout.axes])
         self.start = hierarchy.start(tol)
         self.steps, self.decay = x - y, hierarchy.system(self.start).spectrum.decay
         periodic = sorted(self.form.boundary.periodic)
@@ -94,7 +97,7 @@ class _Pairs:
         width = math.sqrt(time * self.diffusions[axis, 0])
         if width >= _UNIFORM / 4 or len(rows) > 1:
             count = math.ceil(0.13 / width)
-            own = Partition.at(np.arange(1, count) / count, 20 + 2 * effort)
+            graded = Partition.at(np.arange(1, count) / count, 20 + 2 * effort)
         else:
             reach = abs(self.steps[rows[0], axis]) / 2 + 4 * width
             offsets = np.r_[np.arange(0, reach, 3 * width)[:20], reach * 2.0 ** np.arange(40)]
@@ -104,18 +107,18 @@ class _Pairs:
             points = (
                 points[abs(points - 0.5) < 1] % 1 if axis in self.form.boundary.periodic else points
             )
-            own = Partition.at(points, 11 + 2 * effort, gap=max(width, MIN_WIDTH))
+            graded = Partition.at(points, 11 + 2 * effort, gap=max(width, MIN_WIDTH))
         start = self.start[axis]
         start = start.fallback if isinstance(start, FourierSpace) else start
         assert isinstance(start, HpSpace)
         base = start.partition
         apart = [
             p
-            for p in own.breaks
+            for p in graded.breaks
             if abs(np.subtract(base.breaks, p)).min() > max(width / 20, MIN_WIDTH)
         ]
-        own = replace(Partition.at(apart, own.degrees[0]), corners=())
-        return HpSpace(union(own, base.with_degrees(lambda degree: degree + 4 * effort)))
+        graded = replace(Partition.at(apart, graded.degrees[0]), corners=())
+        return HpSpace(union(graded, base.with_degrees(lambda degree: degree + 4 * effort)))
 
     def summed(self, rows: np.ndarray, effort: int) -> _Sum:
         first, form = self.earliest(rows, effort), self.form

@@ -38,7 +38,7 @@ def _sorted(pencil: Pencil) -> tuple[np.ndarray, Tensor]:
 
 def _lowest_sums(values: Sequence[np.ndarray]) -> Iterator[tuple[float, dict[int, int]]]:
     """The sums of one value from each list, rising; each with its indices that are not zero."""
-    queue: list[tuple[float, tuple[int, ...]]] = [(sum(own[0] for own in values), ())]
+    queue: list[tuple[float, tuple[int, ...]]] = [(sum(spectrum[0] for spectrum in values), ())]
     while queue:
         total, raised = heapq.heappop(queue)
         indices = {axis: raised.count(axis) for axis in raised}
@@ -53,15 +53,15 @@ def products(system: System, count: int) -> tuple[Pairs, list[dict[int, int]]]:
     """The lowest eigenpairs of the separable part, and each one's excited axes."""
     values, vectors = zip(*shared(_sorted, system.pencils), strict=True)
     sums, indices = zip(*islice(_lowest_sums(values), count), strict=True)
-    ground = shared(lambda own: own[None, :, :1], vectors)
+    ground = shared(lambda modes: modes[None, :, :1], vectors)
     trains = [
         Train.of(
             [
-                vectors[k][None, :, own[k], None] if k in own else core
+                vectors[k][None, :, excited[k], None] if k in excited else core
                 for k, core in enumerate(ground)
             ]
         )
-        for own in indices
+        for excited in indices
     ]
     return Pairs(np.array(sums), trains), list(indices)
 
@@ -82,8 +82,10 @@ def by_products(levels: Levels, count: int, tol: float) -> Pairs:
         return result
 
     each = shared(errors, levels.embeddings, levels.coarse.pencils, levels.fine.pencils)
-    gap = max(math.hypot(*(row[own.get(k, 0)] for k, row in enumerate(each))) for own in indices)
-    return pairs._replace(error=SAFETY * gap + 1e-15 * len(each) ** 0.5)
+    distance = max(
+        math.hypot(*(row[excited.get(k, 0)] for k, row in enumerate(each))) for excited in indices
+    )
+    return pairs._replace(error=SAFETY * distance + 1e-15 * len(each) ** 0.5)
 
 
 def ritz_vectors(system: System, count: int) -> list[Train]:
@@ -94,18 +96,20 @@ def ritz_vectors(system: System, count: int) -> list[Train]:
     states = products(system, size)[0].vectors + bumps(system, wells(system.form)[0])
     basis = Train.stack(states)
     gram, matrix = 1.0, basis.log_weights.new_ones(len(states), len(states), 1, 1)
-    for core, own in zip(basis.cores, system.operator, strict=True):
+    for core, mpo_core in zip(basis.cores, system.operator, strict=True):
         factors, index = core[:, 0, :, 0].unique(dim=0, return_inverse=True)
         gram = gram * (factors @ factors.T)[index][:, index]
-        whole = own.dense(torch.diag(core.new_ones(core.shape[2])))
+        whole = mpo_core.dense(torch.diag(core.new_ones(core.shape[2])))
         blocks = contract("am,pmnq,bn->abpq", factors, whole, factors)
         rows = zip(matrix, index.tolist(), strict=True)
         matrix = torch.stack([row @ blocks[k, index] for row, k in rows])
     sizes, axes = torch.linalg.eigh(gram)
-    frame = (axes * sizes.abs().rsqrt())[:, sizes > 1e-6]
-    weights = frame @ torch.linalg.eigh(frame.T @ matrix[:, :, 0, 0] @ frame)[1][:, :count]
+    whitening = (axes * sizes.abs().rsqrt())[:, sizes > 1e-6]
+    weights = (
+        whitening @ torch.linalg.eigh(whitening.T @ matrix[:, :, 0, 0] @ whitening)[1][:, :count]
+    )
     vectors = []
-    for own in weights.T:
-        signed = Train((basis.cores[0] * own[:, None, None, None], *basis.cores[1:]), 0 * own)
-        vectors.append(rounded(signed.selected(own.abs().argsort()[-100:]), 0.02))
+    for column in weights.T:
+        signed = Train((basis.cores[0] * column[:, None, None, None], *basis.cores[1:]), 0 * column)
+        vectors.append(rounded(signed.selected(column.abs().argsort()[-100:]), 0.02))
     return vectors

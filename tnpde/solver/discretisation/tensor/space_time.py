@@ -112,7 +112,7 @@ class Step(LinearSolve):
         """The least Rayleigh quotient of a state in a well of the reaction, and that state."""
         centres, least = self._wells
         states = bumps(system, centres) if least * system.form.box.lengths[-1] < -1 else []
-        quotients = ((between(own, system.operator, own), own) for own in states)
+        quotients = ((between(state, system.operator, state), state) for state in states)
         return min(quotients, key=lambda pair: pair[0], default=(math.inf, None))
 
     @cached_property
@@ -144,7 +144,9 @@ class Step(LinearSolve):
             sites = list(zip(system.bases, system.pencils, strict=True))[
                 : len(system.form.box.space)
             ]
-            cores = [(b.coefficients[:, : b.free] @ own.ground)[None, :, None] for b, own in sites]
+            cores = [
+                (b.coefficients[:, : b.free] @ pencil.ground)[None, :, None] for b, pencil in sites
+            ]
             partitions = tuple(basis.partitions[0] for basis in system.bases[: len(cores)])
             probe = Separated(tuple(range(len(cores))), partitions, Train.of(cores))
         quotient, state = self._in_wells(system)

@@ -18,7 +18,7 @@ _MAX_SUMS = 200_000
 class Spectrum:
     """The eigenvalues of a Kronecker sum are all the sums of one eigenvalue from each site.
 
-    These are of the symmetric part, and leave out the constants of a floating problem.
+    These are of the symmetric part, and leave out a null space of constants.
     """
 
     def __init__(self, form: WeakForm, axes: Sequence[AxisForm], pencils: Sequence[Pencil]) -> None:

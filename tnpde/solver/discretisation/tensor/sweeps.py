@@ -33,8 +33,8 @@ def equations(system: System, load: Load) -> LinearSystem:
         else 1e-10 * spectrum.spacing * (not exact)
     )
     volume, lift = load
-    own = floor, None if exact else contrast, skew, 0.5 if form.high_rank else 0.25
-    return LinearSystem(system.operator, system.pencils, volume, lift, *own)
+    settings = floor, None if exact else contrast, skew, 0.5 if form.high_rank else 0.25
+    return LinearSystem(system.operator, system.pencils, volume, lift, *settings)
 
 
 def first_guess(system: System, load: Load) -> Train:

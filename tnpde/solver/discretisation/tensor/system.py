@@ -40,7 +40,7 @@ class Layout:
 
     @cached_property
     def anchor(self) -> float:
-        """For a floating problem, the eigenvalue that constants are given: about the next one."""
+        """The eigenvalue that a null space of constants is given: about the next one."""
         sizes = (
             sum(w * (c.mean() if c else 1) for w, c, (factor,) in axis.terms if factor.test)
             for axis in set(self.axes[: len(self.form.box.space)])
@@ -74,7 +74,7 @@ class System:
 
     @cached_property
     def operator(self) -> list[SparseCore]:
-        """The whole operator. In a floating problem, constants get the eigenvalue ``anchor``."""
+        """The whole operator. A null space of constants gets the eigenvalue ``anchor``."""
         return assemble(self.layout.pattern, self.bases, self.bases, self.like)
 
     @cached_property
@@ -142,9 +142,9 @@ class System:
     def _interior(self, extensions: list[dict[Face, Tensor]], sites: Sequence[Site]) -> Around:
         """Each site less its boundary layers, and with them: an interpolant at the fixed faces."""
 
-        def both(site: Site, basis: Basis, own: dict[Face, Tensor]) -> tuple[Tensor, Tensor]:
+        def both(site: Site, basis: Basis, on_face: dict[Face, Tensor]) -> tuple[Tensor, Tensor]:
             inside = _projected(site, basis)
-            layers = _on_faces(site, basis, own, inside)
+            layers = _on_faces(site, basis, on_face, inside)
             inside = inside - layers
             inside[:, :, basis.free :] = 0
             return inside, inside + layers
@@ -163,8 +163,10 @@ class System:
         before, after = around(sites)
         faces, at = set(trace.faces), []
         for k, group in enumerate(self.groups):
-            own = (Face(j, s) for j, axis in enumerate(group) for s in (0, 1) if (axis, s) in faces)
-            matrices = {face: matrix(k, face) for face in own}
+            group_faces = (
+                Face(j, s) for j, axis in enumerate(group) for s in (0, 1) if (axis, s) in faces
+            )
+            matrices = {face: matrix(k, face) for face in group_faces}
             at.append(_on_faces(sites[k], self.bases[k], matrices, before[k]))
         return rounded(Train(tuple(telescoped(before, at, after)), log_weights))
 
@@ -237,7 +239,7 @@ def _check_memory(sites: set[tuple[tuple[AxisForm, ...], Basis]]) -> None:
 
 @lru_cache(maxsize=32)
 def _plain_matrix(factors: tuple[Factor, ...], basis: Basis) -> Tensor:
-    """That of a constant coefficient, which all axes with this basis share."""
+    """The matrix of a constant coefficient, which all axes with this basis share."""
     return site_matrix(Label(None, factors), basis, basis, basis.matrix)[0, :, :, 0]
 
 
@@ -265,8 +267,8 @@ def site_pencil(forms: Sequence[AxisForm], basis: Basis) -> Pencil:
     second, zeroth = (1, 1, None), (0, 0, None)
     if basis.dim == 1 and weight is None and second in orders and set(orders) <= {second, zeroth}:
         sums = (
-            sum(t.weight for t, o in zip(terms, orders, strict=True) if o == own)
-            for own in (second, zeroth)
+            sum(t.weight for t, o in zip(terms, orders, strict=True) if o == order)
+            for order in (second, zeroth)
         )
         return ShiftedPencil(_laplacian(basis), *sums)
     if weight is None:

@@ -47,6 +47,6 @@ def bumps(system: System, centres: np.ndarray) -> list[Train]:
                 values = torch.from_numpy(np.exp(-(distances**2) / 2) + 1e-100)
                 cores.append((legendre.analysis(part) @ values)[None, :, None])
             whole = Separated(tuple(range(len(cores))), tuple(partitions), Train.of(cores))
-            own = system.free_part(system.projected(whole)).balanced()
-            trains.append(Train(own.cores, torch.zeros_like(own.log_weights)))
+            start = system.free_part(system.projected(whole)).balanced()
+            trains.append(Train(start.cores, torch.zeros_like(start.log_weights)))
     return trains
