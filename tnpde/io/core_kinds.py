@@ -5,9 +5,11 @@ from typing import Any
 import torch
 
 from tnpde.core.fields.field import BlackBox, Expression, MeshField, Slope, Stored
+from tnpde.core.functions.expansion import Expansion
 from tnpde.core.functions.function import Function
-from tnpde.core.functions.on_mesh import MeshFunction
+from tnpde.core.functions.on_mesh import MeshExpansion
 from tnpde.core.functions.separated import Separated
+from tnpde.core.functions.verdict import Verdict
 from tnpde.core.kernels.dense import PINN, DecGreenNetNL, MODNet
 from tnpde.core.kernels.low_rank import DecGreenNet, DecGreenNetTT
 from tnpde.core.kernels.model import Model
@@ -51,26 +53,33 @@ def _mesh(points: Any, cells: Any, boundaries: dict[str, Any]) -> Mesh:
     import skfem
 
     simplices = (skfem.MeshLine1, skfem.MeshTri1, skfem.MeshTet1)[len(points) - 1]
-    return Mesh(simplices(points, cells).with_boundaries(boundaries))
+    return Mesh(simplices(points, cells).with_boundaries(boundaries), seams="keep")
 
 
 def _function_parts(u: Function) -> dict[str, Any]:
     names = ("box", "features", "train", "groups", "error_estimate", "evaluations", "history")
     return {name: getattr(u, name) for name in names} | {
         "axes": u.axes,
-        "on_mesh": u.on_mesh,
+        "verdict": Verdict.of(u.guarantee),
         "single": u.dtype == torch.float32,
     }
 
 
 def _function(
-    axes: list[int], on_mesh: bool, single: bool, evaluations: int, history: Any, **parts: Any
+    axes: list[int],
+    single: bool,
+    evaluations: int,
+    history: Any,
+    verdict: Verdict | None = None,
+    **parts: Any,
 ) -> Function:
-    u = (MeshFunction if on_mesh else Function)(
-        **parts, integrated=set(range(parts["box"].dim)) - set(axes)
-    )
-    u.dtype = torch.float32 if single else torch.float64
+    parts.pop("on_mesh", None)  # version 1 had this, and no verdict
+    u = Function(**parts, integrated=set(range(parts["box"].dim)) - set(axes))
+    u.expansion.dtype = torch.float32 if single else torch.float64
     u.evaluations, u.history = evaluations, history
+    if verdict is not None:
+        u.guarantee = verdict.guarantee(u.expansion)
+        u.evidence = u.guarantee.evidence
     return u
 
 
@@ -85,13 +94,13 @@ def _neural_train(groups: Any, networks: Any, heads: Any, log_scale: torch.Tenso
     return NeuralTrain(groups, networks, heads, float(log_scale)).to(log_scale.dtype)
 
 
-def _neural_train_parts(own: NeuralTrain) -> dict[str, Any]:
-    networks = [network.frozen() for network in own.networks]
+def _neural_train_parts(train: NeuralTrain) -> dict[str, Any]:
+    networks = [network.frozen() for network in train.networks]
     return {
-        "groups": own.groups,
+        "groups": train.groups,
         "networks": networks,
-        "heads": list(own.heads),
-        "log_scale": own.log_scale,
+        "heads": list(train.heads),
+        "log_scale": train.log_scale,
     }
 
 
@@ -102,7 +111,7 @@ def _model(stored: str, type_: type[Model], *names: str) -> Kind:
             "box": model.box,
             "options": options | {"boundary": model.boundary},
             "own": {name: getattr(model, name) for name in ("faces", "points_at_once", *names)},
-            "trained": {name: own.requires_grad for name, own in model.named_parameters()},
+            "trained": {name: weight.requires_grad for name, weight in model.named_parameters()},
             "single": model.like.dtype == torch.float32,
         }
 
@@ -133,26 +142,35 @@ KINDS = (
     kind("Partition", Partition, "breaks degrees corners law"),
     kind("Rule", Rule, "nodes weights"),
     kind("Grid", Grid, "box groups rules"),
-    Kind("Legendre", (Legendre,), lambda own: {"partition": own.partitions[0]}, legendre_on),
+    Kind(
+        "Legendre", (Legendre,), lambda features: {"partition": features.partitions[0]}, legendre_on
+    ),
     kind("Fourier", Fourier, "modes"),
     kind("Combination", Combination, "inner matrix", also=(Basis, Plain)),
     kind("Perceptron", Perceptron, "layers activation faces span"),
     Kind(
         "Patches",
         (Patches,),
-        lambda own: {"cells": own.meshes[0], "degree": own.degree, "table": own.table},
+        lambda features: {
+            "cells": features.meshes[0],
+            "degree": features.degree,
+            "table": features.table,
+        },
         Patches,
     ),
     kind("Derived", Derived, "parts matrix second total"),
     kind("Train", Train, "cores log_weights"),
     kind("Separated", Separated, "axes partitions train error"),
-    Kind("Function", (Function, MeshFunction), _function_parts, _function),
+    kind("Expansion", Expansion, "box features train groups"),
+    kind("MeshExpansion", MeshExpansion, "box features train groups"),
+    kind("Verdict", Verdict, "tol values integral peaks companion"),
+    Kind("Function", (Function,), _function_parts, _function),
     kind("Expression", Expression, "expr box name"),
     kind("Stored", Stored, "function box name"),
     kind("MeshField", MeshField, "function box name fixed"),
     kind("Slope", Slope, "field axis"),
     Kind("BlackBox", (BlackBox,), _callable, TypeError),
-    Kind("MLP", (MLP,), lambda own: {"start": own.frozen()}, MLP),
+    Kind("MLP", (MLP,), lambda network: {"start": network.frozen()}, MLP),
     Kind("NeuralTrain", (NeuralTrain,), _neural_train_parts, _neural_train),
     _model("PINN", PINN, "network"),
     _model("MODNet", MODNet, "grid", "network", "head"),

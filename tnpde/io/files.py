@@ -14,16 +14,17 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from tnpde.core.context import isolated
 from tnpde.io import core_kinds, solver_kinds
 from tnpde.io.records import Reader, Writer
 from tnpde.solver.learning.loop import Progress
 
-VERSION = 1
+VERSION = 2
 _KINDS = (*core_kinds.KINDS, *solver_kinds.KINDS)
 # Suffixes that promise another format, which its readers would fail to find.
 _FOREIGN = """
     vtk vtu vtp vti vtr vts vtm pvd pvtu vtkhdf xdmf xmf msh mesh inp exo med cgns stl obj ply
-    h5 hdf hdf5 nc zarr npy npz mat pt pth pkl pickle joblib onnx parquet feather xls xlsx
+    h5 hdf hdf5 nc zarr npy npz mat pkl pickle joblib onnx parquet feather xls xlsx
     csv tsv txt json yaml yml toml xml html png jpg jpeg gif tif tiff svg eps pdf mp4 zip gz tar
 """
 
@@ -46,6 +47,7 @@ def _checksum(record: str, tensors: dict[str, Tensor]) -> str:
     return digest.hexdigest()
 
 
+@isolated()
 def save(obj: Any, path: str | os.PathLike[str]) -> None:
     """Write an object to a file. A file that is there is replaced only by a complete one.
 
@@ -89,6 +91,7 @@ def save(obj: Any, path: str | os.PathLike[str]) -> None:
         partial.unlink(missing_ok=True)
 
 
+@isolated()
 def load(path: str | os.PathLike[str]) -> Any:
     """Read a file that ``save`` wrote.
 
@@ -108,7 +111,9 @@ def load(path: str | os.PathLike[str]) -> Any:
 
     Examples
     --------
-    >>> u = tn.load("u.tnpde")
+    >>> tn.save({"box": tn.Box([(0, 1)])}, "box.tnpde")
+    >>> tn.load("box.tnpde")
+    {'box': Box([(0.0, 1.0)])}
     """
     Path(path).open("rb").close()  # for the system's own error, if there is no such file
     try:

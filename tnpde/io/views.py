@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tnpde.core.functions.function import Function
-from tnpde.core.functions.on_mesh import MeshFunction
+from tnpde.core.functions.on_mesh import MeshExpansion
 from tnpde.core.spaces.box import Box
 
 _POINTS = 121
@@ -26,7 +26,7 @@ class View:
         self.box, self.live = box, list(live)
         named = axes if isinstance(axes, list | tuple) else [axes]
         space = [axis for axis in live if axis in box.space] or self.live
-        self.axes = space[:2] if axes is None else [box.axis(own) for own in named]
+        self.axes = space[:2] if axes is None else [box.axis(name) for name in named]
         if not 1 <= len(set(self.axes) & set(live)) == len(self.axes) <= 2:
             raise ValueError(f"axes must be one or two of those that are left, not {axes!r}.")
         ranges = [law.quantile([0.001, 0.5, 0.999]) if law else [0, 0.5, 1] for law in box.laws]
@@ -75,10 +75,10 @@ def values_of(u: Function) -> Callable[[np.ndarray], np.ndarray]:
 
     def values(points: np.ndarray) -> np.ndarray:
         result, inside = np.full(len(points), np.nan), np.ones(len(points), bool)
-        if isinstance(u, MeshFunction):
-            unit = ((points - u.box.low) / u.box.lengths)[:, : u.space.dim]
-            inside = u.space.meshes[0].locate(unit)[0] >= 0
-        result[inside] = u.detach()(points[inside]).cpu().numpy()
+        if isinstance(mesh := u.expansion, MeshExpansion):
+            unit = ((points - u.box.low) / u.box.lengths)[:, : mesh.space.dim]
+            inside = mesh.space.meshes[0].locate(unit)[0] >= 0
+        result[inside] = u.lenient()(points[inside]).cpu().numpy()
         return result
 
     return values

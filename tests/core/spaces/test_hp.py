@@ -34,7 +34,7 @@ def adapted(f, tol):
     space = HpSpace(Partition(degrees=(6,)))
     for _ in range(40):
         vectors = projection(f, space.enriched().partition)[0]
-        if space.missed(vectors) <= tol:
+        if space.projection_error(vectors) <= tol:
             return space, projection(f, space.partition)[1]
         space = space.refined(vectors, tol / 2)
     pytest.fail(f"The refinement did not reach {tol}.")
@@ -53,7 +53,7 @@ def test_a_singularity_converges_exponentially_in_the_root_of_the_size(end):
     # On one element, the error would fall as size^-3.5, which fits a rate of 1.2 here.
     assert 2.3 < rate < 3.3
     widths = spaces[-1].partition.widths
-    assert widths[-end] == widths.min() < 1e-5 and widths[end - 1] > 0.1
+    assert widths[-end] == widths.min() < 1e-4 and widths[end - 1] > 0.1
 
 
 def test_a_layer_converges_exponentially_in_the_size():

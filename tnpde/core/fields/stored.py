@@ -12,7 +12,6 @@ import torch
 from tnpde.core.fields.base import Field, Values
 from tnpde.core.fields.cross import Request
 from tnpde.core.functions.function import Function
-from tnpde.core.functions.on_mesh import MeshFunction
 from tnpde.core.functions.separated import Separated
 from tnpde.core.spaces.box import Box
 
@@ -58,7 +57,6 @@ class MeshField(Field):
 
     def sample(self, unit: np.ndarray, check: bool = True) -> np.ndarray:
         function = self.function
-        assert isinstance(function, MeshFunction)
         self.evaluations += len(unit)
         points = np.tile(function.box.low, (len(unit), 1))
         for axis, column in [*self.fixed.items(), *zip(self.axes, unit.T, strict=True)]:
@@ -66,7 +64,7 @@ class MeshField(Field):
                 x = self.box.from_unit(np.reshape(column, (-1, 1)), [axis])
                 points[:, self._columns[axis]] = x[:, 0]
         inner = function.box.to_unit(points, function.train.log_weights)
-        function._check_inside(inner, 1e-11)
+        function.expansion.check_inside(inner, 1e-11)
         return function.at_unit(inner).cpu().double().numpy()
 
     def held(self, unit: Mapping[int, float]) -> Field:

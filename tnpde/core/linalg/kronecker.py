@@ -9,6 +9,7 @@ import scipy.linalg
 import torch
 from torch import Tensor
 
+from tnpde.core.tensors.rounding import svd
 from tnpde.core.tensors.train import on_mode
 
 
@@ -124,7 +125,9 @@ def _eigenpairs(matrix: Tensor, mass: Tensor | None) -> tuple[Tensor, Tensor | N
         shift *= 4
     factor = torch.linalg.cholesky(matrix + 2 * shift * weight)
     root = weight if mass is None else torch.linalg.cholesky(mass)
-    vectors = torch.linalg.svd(torch.linalg.solve_triangular(factor, root, upper=False)).Vh.T
+    vectors = svd(torch.linalg.solve_triangular(factor, root, upper=False), full_matrices=False)[
+        2
+    ].T
     if mass is not None:
         vectors = torch.linalg.solve_triangular(root.T, vectors, upper=True)
     return (vectors * (matrix @ vectors)).sum(0), vectors
@@ -158,8 +161,12 @@ class KroneckerInverse:
         """Bartels and Stewart's method. The symmetric legs are diagonal, and go as one batch."""
         legs = sorted(self._skew, key=lambda k: core.shape[k])
         others = [k for k in range(3) if k not in legs]
-        unitaries = [own.schur[1] if k in legs else None for k, own in enumerate(self.pencils)]
-        core = _transformed(core + 0j, [None if own is None else own.mH for own in unitaries])
+        unitaries = [
+            pencil.schur[1] if k in legs else None for k, pencil in enumerate(self.pencils)
+        ]
+        core = _transformed(
+            core + 0j, [None if unitary is None else unitary.mH for unitary in unitaries]
+        )
         shifts = self.sums.new_zeros(1)
         for k in others:
             shifts = (shifts[:, None] + self.pencils[k].values).flatten()

@@ -39,14 +39,6 @@ def propagated(problem: Problem, t_end: float, tol: float, context: Context) -> 
 class Trajectory:
     """The solution of ``u_t + (the PDE's left side) = g`` in time, as ``evolve`` returns it.
 
-    Attributes
-    ----------
-    pde : PDE
-        The equation, with numbers for the symbols that ``values`` bound.
-    t_end : float
-        The last time. The first is zero.
-    tol : float
-
     Examples
     --------
     >>> insulated = tn.PDE(tn.Box([(0, 1)]), bc=tn.Neumann())
@@ -62,18 +54,22 @@ class Trajectory:
         unbound: tuple[Problem, Bindings] | None = None,
     ) -> None:
         self._propagator, self._context, self._unbound = propagator, context, unbound
+        self._seconds = context.deadline.spent
         self._last: tuple[float, Function] | None = None
 
     @property
     def pde(self) -> PDE:
+        """The equation, with numbers for the symbols that ``values`` bound."""
         return as_pde(self._propagator.problem.equation)
 
     @property
     def t_end(self) -> float:
+        """The last time. The first is zero."""
         return self._propagator.t_end
 
     @property
     def tol(self) -> float:
+        """The relative L2 error at any one time."""
         return self._propagator.tol
 
     @isolated()
@@ -105,7 +101,8 @@ class Trajectory:
         if self._last is None or self._last[0] != time:
             context = self._context.restarted()
             with context.deadline.enforced():
-                self._last = time, propagator.at(time, context)
+                self._remember(time, propagator.at(time, context))
+        assert self._last is not None
         if self._unbound is None or not self._unbound[1].tensors:
             return self._last[1]
         problem, bindings = self._unbound
@@ -122,5 +119,14 @@ class Trajectory:
         problem = self._propagator.problem
         problem.equation.check_unchanged(problem.source, problem.initial)
 
+    def _remember(self, time: float, u: Function) -> None:
+        def solve(tol: float, context: Context) -> Function:
+            self._check_unchanged()
+            problem = self._propagator.problem
+            return propagated(problem, time or self.t_end, tol, context).at(time, context)
+
+        self._last = time, u.guaranteed(self.tol, self._context.for_readings(self._seconds), solve)
+
     def __repr__(self) -> str:
-        return f"Trajectory({self.pde}, t up to {self.t_end:g}, tol={self.tol:g})"
+        how = ", by the heat kernel" * bool(getattr(self._propagator, "kernel", None))
+        return f"Trajectory({self.pde}, t up to {self.t_end:g}{how}, tol={self.tol:g})"

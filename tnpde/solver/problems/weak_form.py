@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tnpde.core.fields.cross import Request
+from tnpde.core.fields.field import Field
 from tnpde.core.functions.separated import Separated, add
 from tnpde.core.spaces.box import Face
 from tnpde.solver.problems.ellipticity import check_diffusion
@@ -41,8 +42,8 @@ class WeakTerm(NamedTuple):
 
     @property
     def axes(self) -> set[int]:
-        own = () if self.coefficient is None else self.coefficient.axes
-        return {*own, *(factor.axis for factor in self.factors)}
+        varying = () if self.coefficient is None else self.coefficient.axes
+        return {*varying, *(factor.axis for factor in self.factors)}
 
     def moved(self, axis: int) -> WeakTerm:
         """A term of one axis, on another."""
@@ -63,11 +64,13 @@ class WeakForm:
         a flux through its start.
     separable : bool
         Whether the operator is a sum of one-axis operators.
-    floating : bool
+    constant_null_space : bool
         Whether functions that are constant in space solve the homogeneous problem.
-    dear : bool
+    high_rank : bool
         Whether there are parameters or time. Singular values then fall slowly, and each digit
         that sweeps keep to spare costs much rank.
+    approximations : list of (Field, Separated)
+        Each coefficient that varies, with what stands for it.
     worst : (float, str)
         The largest relative error of a coefficient, and its name.
     """
@@ -76,6 +79,7 @@ class WeakForm:
         self.equation, self.box, self.boundary = equation, equation.box, equation.boundary
         self.worst, self.high_rank = (0.0, ""), bool(self.box.random) or self.box.timed
         self._split: dict[Hashable, tuple[float, Separated | None]] = {}
+        self.approximations: list[tuple[Field, Separated]] = []
         self.terms = [term for term in self._terms(request) if term.weight]
         self.values = separated_traces(self.boundary.values, request)
         self.fluxes = separated_traces(self.boundary.fluxes, request)
@@ -92,7 +96,7 @@ class WeakForm:
         for function in self.coefficients:
             for axis, part in zip(function.axes, function.partitions, strict=True):
                 nodes.setdefault(axis, []).append(part.rule[0])
-        detail = {axis: np.concatenate(own) for axis, own in nodes.items()}
+        detail = {axis: np.concatenate(batches) for axis, batches in nodes.items()}
         self.contrast = check_diffusion(equation.terms, self.box, nodes=detail) if elliptic else 1.0
         self.separable = all(len(term.axes) == 1 for term in self.terms)
         self.constant_null_space = (
@@ -123,7 +127,9 @@ class WeakForm:
         ]
         for field, scale, trial, test in parts:
             if field.key not in self._split:
-                self._split[field.key] = self._normalised(field.separated(request), field.name)
+                weight, unit = self._normalised(field.separated(request), field.name)
+                self._split[field.key] = weight, unit
+                self.approximations += [] if unit is None else [(field, unit.scaled(weight))]
             weight, coefficient = self._split[field.key]
             axes = [*trial, *test]
             weight *= scale / math.prod(lengths[axes])

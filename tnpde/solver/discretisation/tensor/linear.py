@@ -5,18 +5,24 @@ from collections.abc import Iterator
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
+from functools import partial
+from itertools import count
 
-from tnpde.core.adapt import Attempt, adapt
+from torch import Tensor
+
+from tnpde.core.adapt import PATIENCE, Attempt, adapt
 from tnpde.core.context import Context
-from tnpde.core.estimate import SAFETY, Budget, Estimate, reachable
+from tnpde.core.estimate import EPSILON, SAFETY, Budget, Estimate, reachable
+from tnpde.core.fields.approximations import Approximations
 from tnpde.core.fields.cross import Request
 from tnpde.core.fields.field import Field, separated_source
+from tnpde.core.functions.expansion import Expansion, Reading
 from tnpde.core.functions.function import Function
 from tnpde.core.functions.separated import Separated, add
-from tnpde.core.limits import MAX_FEATURES, AccuracyError
+from tnpde.core.limits import MAX_FEATURES, AccuracyError, Stalled
 from tnpde.core.tensors.plans import shared
 from tnpde.solver.discretisation.protocol import singular
-from tnpde.solver.discretisation.tensor import stability
+from tnpde.solver.discretisation.tensor import readings, stability
 from tnpde.solver.discretisation.tensor.levels import Comparison, Levels
 from tnpde.solver.discretisation.tensor.problem import SeparatedEquation, check_size, too_rough
 from tnpde.solver.discretisation.tensor.sensitivity import (
@@ -26,6 +32,7 @@ from tnpde.solver.discretisation.tensor.sensitivity import (
     sensitivity,
 )
 from tnpde.solver.discretisation.tensor.stability import Stability
+from tnpde.solver.discretisation.tensor.system import System
 
 _KEPT_SIZE = 500  # a larger space serves one source, and would slow down the next
 _ILL_CONDITIONED = 1e6  # a condition number past which rounding is blamed on the operator
@@ -84,7 +91,47 @@ class LinearSolve:
         result = adapt(self._attempts(), self.asked, self.context)
         if check_size(self.spaces) <= _KEPT_SIZE or self.problem.inherited:
             self.problem.spaces = self.spaces
-        return result
+        self.start = None  # the evidence keeps this solve, and should not keep those before it
+        return result if self.compared is None else self._with_evidence(result, self.compared)
+
+    def _with_evidence(self, result: Function, compared: Comparison) -> Function:
+        form, hierarchy, spaces = self.problem.form, self.problem.hierarchy, self.spaces
+        data = Approximations(form.box, [*self._data(), *form.approximations])
+        centred = form.constant_null_space and compared.coarse is not None
+
+        def companion() -> Expansion:
+            if compared.summed_coarse is not None:
+                return result.expansion.changed(compared.summed_coarse())
+            coarse = compared.coarse or compared.function
+            return (coarse - compared.function + result if centred else coarse).expansion
+
+        def defect(reading: Reading, scale: float) -> Tensor:
+            system, train = hierarchy.levels(spaces).fine, compared.function.train
+            residual = readings.defect(system, system.load(self.source), train, reading)
+            return residual.abs() + scale * data.misfit(reading)
+
+        def exact(reading: Reading, error: float, context: Context) -> tuple[Tensor, float]:
+            read = partial(self._exact_reading, reading)
+            values, difference = readings.settled(read, hierarchy, spaces, error, context)
+            return values, difference + float(values.abs().max()) * data.misfit(reading)
+
+        return result.with_evidence(
+            companion=companion,
+            defect=None if compared.coarse is None else defect,
+            exact=exact if self._reads_exactly() else None,
+            peaks=lambda: data.peaks,
+        )
+
+    def _data(self) -> list[tuple[Field, Separated]]:
+        return [(self.field, self.source.scaled(self.problem.equation.sign))]
+
+    def _reads_exactly(self) -> bool:
+        form = self.problem.form
+        plain = not (form.constant_null_space and form.box.random)
+        return form.separable and plain and bool(self.levels.fine.spectrum.decay)
+
+    def _exact_reading(self, reading: Reading, system: System, effort: int) -> Tensor:
+        return readings.steady_reading(system, self.source, reading, self.tol, effort)
 
     def _attempts(self) -> Iterator[Attempt[Function]]:
         problem, budget = self.problem, Budget(self.tol, self.problem.form.high_rank)
@@ -92,7 +139,7 @@ class LinearSolve:
         self._see_source()
         self._refine_on_surrogate()
         latest, sweeps = self.start, SweepSchedule(budget, self.start)
-        while True:
+        for attempt in count():
             size = check_size(self.spaces, self.max_size)
             if not (stable := self._stability(cheaply=True)).settled:
                 self._refine_for(stable)
@@ -103,7 +150,8 @@ class LinearSolve:
             else:
                 self.compared = compared = self._compare(latest, sweeps.tol)
             estimate, fixed = self._estimate(compared, stable)
-            if estimate.total <= self.tol or compared.failure:
+            lost = compared.failure or (attempt >= PATIENCE // 2 and estimate.total > 0.2)
+            if estimate.total <= self.tol or lost:
                 stable = self._stability(cheaply=False)
                 estimate, fixed = self._estimate(compared, stable)
             latest = compared.function.with_estimate(estimate.total)
@@ -112,8 +160,11 @@ class LinearSolve:
             yield Attempt(
                 self._centred(latest) if problem.form.constant_null_space and swept else latest,
                 estimate,
-                failure=None if data_limited or not stable.settled else compared.failure,
-                diagnosis=None if stable.settled else singular(problem.equation),
+                failure=None
+                if data_limited or not stable.settled
+                else self._explained(compared.failure),
+                diagnosis=self._contrast_cause()
+                or (None if stable.settled else singular(problem.equation)),
                 size=f"rank {max(latest.train.ranks)} and {size} functions on an axis",
             )
             if not stable.settled:
@@ -240,6 +291,19 @@ class LinearSolve:
         if not possible:
             raise too_rough(name, error, self.context)
         self._see_source()
+
+    def _contrast_cause(self) -> str | None:
+        """The cause of a stall, if the least diffusion drowns in the rounding of the largest."""
+        if (contrast := self.problem.form.contrast) * EPSILON < self.tol / 30:
+            return None
+        return (
+            f"the diffusion varies by a factor of {contrast:.0e}, which magnifies float64 rounding "
+            f"as much. Lower the contrast"
+        )
+
+    def _explained(self, failure: AccuracyError | None) -> AccuracyError | None:
+        cause = self._contrast_cause() if isinstance(failure, Stalled) else None
+        return AccuracyError.because(cause) if cause else failure
 
     def _rounding_cause(self, rounding: float) -> str:
         equation, spectrum = self.problem.equation, self.levels.fine.spectrum

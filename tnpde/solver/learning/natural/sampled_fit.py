@@ -247,9 +247,6 @@ class SampledFit(Fit):
         if (count := min(wanted - len(self.store), left)) > 10:
             self._drawn(count)
 
-    def settled(self, descents: list[float], loss: float) -> bool:
-        return super().settled(descents, loss) or (self._retry and len(descents) >= 3)
-
     def _spent(self) -> str:
         return f"it would take more than max_evaluations={self.budget:,}. Raise max_evaluations"
 
