@@ -51,7 +51,8 @@ class _Sampler:
             done += count
         values = np.concatenate([np.empty(0), *parts])
         if len(finite := np.flatnonzero(np.isfinite(values))):
-            if not self._pointwise and (self._scalar or len(finite) > 3):
+            varied = len(finite) > 3 and (points[finite[0]] != points[finite[-1]]).any()
+            if varied and not self._pointwise:
                 self._check_pointwise(points, values, finite)
             extremes = finite[[values[finite].argmax(), values[finite].argmin()]]
             rows = np.concatenate([extremes, finite[:: 1 + len(finite) // 30]])
@@ -81,7 +82,8 @@ class _Sampler:
         again = self._called(points[np.tile(rows, 2)]).reshape(2, -1)
         change = abs(again - values[rows]).max()
         if self._scalar:  # a sum over many points may hide in an exponential, but one over none
-            for batch in (points[:0], *(points[[row, row]] for row in finite[:8])):
+            for batch in (points[:0], *(points[[row, row]] for row in (*finite[:4], *rows))):
+                self.evaluations += len(batch)
                 with suppress(Exception), catch_warnings(action="ignore"):
                     result = float(self.function(torch.from_numpy(batch)))
                     change = max(change, abs(result - values[rows[0]]))

@@ -101,8 +101,8 @@ class _Walk:
             return np.power(sign + (sign == 0), power), power * log
         if node.is_Mul or node.is_Add:
             signs, logs = (
-                np.broadcast_arrays(*own)
-                for own in zip(*map(self.logarithm, node.args), strict=True)
+                np.broadcast_arrays(*parts)
+                for parts in zip(*map(self.logarithm, node.args), strict=True)
             )
             if node.is_Mul:
                 return np.prod(signs, axis=0), np.sum(logs, axis=0)

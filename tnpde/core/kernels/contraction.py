@@ -104,8 +104,8 @@ class Full:
         for core in reversed(cores[split:]):
             block = contract("bps,rps->br", block.reshape(-1, *core.shape[1:]), core)
         block = block.reshape(len(rows), -1)
-        for core, own in zip(cores[:split][::-1], index[::-1], strict=True):
-            block = contract("rbs,bs->br", core[:, torch.from_numpy(own).to(core.device)], block)
+        for core, picks in zip(cores[:split][::-1], index[::-1], strict=True):
+            block = contract("rbs,bs->br", core[:, torch.from_numpy(picks).to(core.device)], block)
         return block.sum(0)
 
     def _values(self, index: Sequence[np.ndarray], split: int, rows: int) -> Tensor:
@@ -117,9 +117,11 @@ class Full:
         for site, (group, rule) in enumerate(zip(self.grid.groups, self.grid.rules, strict=True)):
             nodes = rule.nodes.numpy()[index[site]] if site < split else rule.nodes.numpy()
             faster = math.prod(shape[max(site - split + 1, 0) + 1 :])
-            for axis, own in zip(group, nodes.T, strict=True):
+            for axis, coordinates in zip(group, nodes.T, strict=True):
                 if axis in column:
-                    points[column[axis]].reshape(-1, len(own), faster)[:] = own[:, None]
+                    points[column[axis]].reshape(-1, len(coordinates), faster)[:] = coordinates[
+                        :, None
+                    ]
         values = torch.from_numpy(np.array(self.source.sample(points.T)))
         self._only = None if split else values
         return values

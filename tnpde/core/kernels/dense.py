@@ -15,7 +15,23 @@ from tnpde.core.spaces.networks import MLP, Perceptron, initial, propagate, stan
 
 
 class PINN(Model):
-    """One dense network for one solution. It ignores the source that it is called with."""
+    """A physics-informed network for one solution. It ignores the source of a call.
+
+    Parameters
+    ----------
+    domain : Box or PDE
+    hidden : list of int
+        The hidden widths.
+    **options
+        ``activation`` ("tanh", "sin" or "relu3"), ``boundary`` ("exact" or "penalty"),
+        ``raw_inputs`` and ``seed``.
+
+    Examples
+    --------
+    >>> model = tn.PINN(tn.Box([(0, 1)] * 2))
+    >>> model([[0.5, 0.5], [0.2, 0.7]], 1).shape
+    torch.Size([2])
+    """
 
     def __init__(self, domain: Any, hidden: Sequence[int] = (24, 24), **options: Any) -> None:
         super().__init__(domain, **options)
@@ -36,7 +52,25 @@ class PINN(Model):
 
 
 class MODNet(Model):
-    """One dense network for ``G(x, y)``, summed over the grid for every ``x`` (equation 4)."""
+    """One dense network for ``G(x, y)``, summed over the grid for every ``x`` (equation 4).
+
+    Parameters
+    ----------
+    domain : Box or PDE
+    hidden : list of int
+        The hidden widths.
+    grid : Grid, optional
+        The points ``y``; by default about 256.
+    **options
+        ``activation`` ("tanh", "sin" or "relu3"), ``boundary`` ("exact" or "penalty"),
+        ``raw_inputs`` and ``seed``.
+
+    Examples
+    --------
+    >>> model = tn.MODNet(tn.Box([(0, 1)] * 2))
+    >>> model([[0.5, 0.5], [0.2, 0.7]], 1).shape
+    torch.Size([2])
+    """
 
     def __init__(
         self,
@@ -70,8 +104,27 @@ class MODNet(Model):
 
 
 class DecGreenNetNL(Model):
-    """A third network ``O`` of the terms ``F(x)ᵀ H(y_j) g(y_j)``, in place of their sum
-    (equation 7). ``trunk``, ``hidden`` and ``output`` are the hidden widths of the three."""
+    """DecGreenNet with a network ``O`` in place of the sum of ``F(x)ᵀ H(y_j) g(y_j)`` (equation 7).
+
+    Parameters
+    ----------
+    domain : Box or PDE
+    rank : int
+        The size of ``F`` and ``H``.
+    trunk, hidden, output : list of int
+        The hidden widths of ``F``, ``H`` and ``O``.
+    grid : Grid, optional
+        The points ``y``; by default about 256.
+    **options
+        ``activation`` ("tanh", "sin" or "relu3"), ``boundary`` ("exact" or "penalty"),
+        ``raw_inputs`` and ``seed``.
+
+    Examples
+    --------
+    >>> model = tn.DecGreenNetNL(tn.Box([(0, 1)] * 2))
+    >>> model([[0.5, 0.5], [0.2, 0.7]], 1).shape
+    torch.Size([2])
+    """
 
     def __init__(
         self,

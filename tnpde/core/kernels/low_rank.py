@@ -37,6 +37,7 @@ class LowRank(Model):
     def install(
         self, trunk: NeuralTrain, branch: NeuralTrain, grid: Grid, bias: Tensor | None = None
     ) -> None:
+        """Replace the networks, the grid and the bias."""
         self.trunk, self.branch, self.grid = trunk, branch, grid
         start = trunk.log_scale.new_zeros(trunk.ranks[0]) if bias is None else bias
         self.bias = torch.nn.Parameter(start, requires_grad=bias is not None)
@@ -58,7 +59,17 @@ class LowRank(Model):
         return self.trunk(unit, codes, derivatives)
 
     def kernel(self, x: Any, y: Any) -> Tensor:
-        """Values ``(n,)`` of ``G`` at pairs of points ``(n, d)``."""
+        """Values of ``G`` at pairs of points.
+
+        Parameters
+        ----------
+        x, y : array_like, shape (n, d)
+            A single row is paired with every row of the other.
+
+        Returns
+        -------
+        Tensor, shape (n,)
+        """
         x, y = (self.box.to_unit(points, self.like) for points in (x, y))
         x, y = paired(x, y)
         pairs = zip(x.split(self.points_at_once), y.split(self.points_at_once), strict=True)
@@ -75,9 +86,26 @@ def paired(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class DecGreenNet(LowRank):
-    """Dense networks for both ``F`` and ``H`` (the paper's equation 6).
+    """A Green's function ``F(x)ᵀ H(y)`` of two dense networks (the paper's equation 6).
 
-    ``trunk`` and ``hidden`` are their hidden widths. Other options are those of ``Model``.
+    Parameters
+    ----------
+    domain : Box or PDE
+    rank : int
+        The size of ``F`` and ``H``.
+    trunk, hidden : list of int
+        The hidden widths of ``F`` and ``H``.
+    grid : Grid, optional
+        The points ``y``; by default about 256.
+    **options
+        ``activation`` ("tanh", "sin" or "relu3"), ``boundary`` ("exact" or "penalty"),
+        ``raw_inputs`` and ``seed``.
+
+    Examples
+    --------
+    >>> model = tn.DecGreenNet(tn.Box([(0, 1)] * 2))
+    >>> model([[0.5, 0.5], [0.2, 0.7]], 1).shape
+    torch.Size([2])
     """
 
     def __init__(
@@ -97,7 +125,7 @@ class DecGreenNet(LowRank):
 
 
 class DecGreenNetTT(LowRank):
-    """``H`` as a train of small networks (equation 12), or with ``groups`` TT-C (equation 14).
+    """DecGreenNet with ``H`` as a tensor train of networks (equation 12), or TT-C (14).
 
     Parameters
     ----------
@@ -117,8 +145,14 @@ class DecGreenNetTT(LowRank):
         train like ``H``.
     grid : Grid, optional
         The default has Gauss nodes, or Sobol points if a group has more than three axes.
-    options
-        Those of ``Model``.
+    **options
+        As for ``DecGreenNet``.
+
+    Examples
+    --------
+    >>> model = tn.DecGreenNetTT(tn.Box([(0, 1)] * 2), rank=3)
+    >>> model([[0.5, 0.5], [0.2, 0.7]], 1).shape
+    torch.Size([2])
     """
 
     def __init__(
@@ -166,8 +200,17 @@ class DecGreenNetTT(LowRank):
         self.impose()
 
     def function(self, source: Any) -> Function:
-        """The model's answer to a source, as a ``Function`` that further training leaves alone.
-        Its error is not estimated."""
+        """The model's answer to a source, which further training leaves alone.
+
+        Parameters
+        ----------
+        source : field
+
+        Returns
+        -------
+        Function
+            Its error is not estimated.
+        """
         with torch.no_grad():
             (code,) = self.encode([self.prepare(as_field(source, self.box, "The source"))])
         return self.trunk.function(self.box, code).with_estimate(float("nan"))

@@ -85,7 +85,17 @@ class Model(nn.Module, ABC):
         return next(self.parameters())
 
     def forward(self, points: Any, source: Any = 0) -> Tensor:
-        """The solution ``(n,)`` for a source, at points ``(n, d)``."""
+        """The model's solution for a source.
+
+        Parameters
+        ----------
+        points : array_like, shape (n, d)
+        source : field
+
+        Returns
+        -------
+        Tensor, shape (n,)
+        """
         unit = self.box.to_unit(points, self.like)
         codes = self.encode([self.prepare(as_field(source, self.box, "The source"))])
         chunks = unit.split(self.points_at_once)

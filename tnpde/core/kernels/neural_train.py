@@ -142,9 +142,10 @@ class NeuralTrain(nn.Module):
         """Derivatives ``(C, N, K)`` of the combinations ``codes (K, r)`` of the outputs, or of
         the outputs themselves, at points ``(N, d)``."""
         local = [
-            [tuple(g.index(a) for a in own if a in g) for own in derivatives] for g in self.groups
+            [tuple(g.index(a) for a in derivative if a in g) for derivative in derivatives]
+            for g in self.groups
         ]
-        distinct = [tuple(dict.fromkeys(own)) for own in local]
+        distinct = [tuple(dict.fromkeys(site_derivatives)) for site_derivatives in local]
         heads = list(self.heads)
         heads[0] = heads[0] if codes is None else torch.tensordot(codes, heads[0], 1)
         state = unit.new_ones(len(derivatives), len(unit), 1)
@@ -153,7 +154,7 @@ class NeuralTrain(nn.Module):
             lambda k: unit[:, list(self.groups[k])], distinct.__getitem__
         ):
             matrices = torch.tensordot(features, heads[site], ([2], [1]))  # (C', N, r, s)
-            index = [distinct[site].index(own) for own in local[site]]
+            index = [distinct[site].index(derivative) for derivative in local[site]]
             state = (matrices[index] * state[:, :, None]).sum(3)
             if site % 8 == 7:
                 state, log = normalized(state.transpose(0, 1))

@@ -37,7 +37,7 @@ _SECOND_ORDER = 20_000  # about the parameters, up to which Gauss-Newton is the 
 
 @dataclass(frozen=True)
 class Training:
-    """How ``train`` goes about it.
+    """The optimiser, the loss and the stopping rules of ``train``.
 
     Parameters
     ----------
@@ -54,6 +54,11 @@ class Training:
         Each is given the history after every step, and stops training by returning true.
     checkpoint : Checkpoint, optional
         Where to keep the state, and to resume from. Alternating solves, being few, take none.
+
+    Examples
+    --------
+    >>> tn.Training(torch.optim.Adam, tn.Energy(points=256), steps=100).steps
+    100
     """
 
     optimizer: Alternating | GaussNewton | NaturalGradient | Factory | None = None
@@ -96,10 +101,37 @@ def train(
     progress: bool | None = None,
     seed: int = 0,
 ) -> History:
-    """Train a model in place, and return the history. Its error is reported, not enforced.
+    """Train a model in place on a PDE. Its error is reported, and not enforced.
 
-    ``data`` are measurements, each ``(source, points, values)`` or ``(source, solution)``. With
-    no ``sources``, the model learns from them alone.
+    Parameters
+    ----------
+    model : PINN, MODNet, DecGreenNet, DecGreenNetNL or DecGreenNetTT
+    pde : PDE
+        A linear one on a box, without parameters.
+    sources : list of fields
+        With none, the model learns from the data alone.
+    data : list, optional
+        Measurements, each ``(source, points, values)`` or ``(source, solution)``.
+    method : Training or NaturalGradient, optional
+    values, device, progress, seed
+        As for ``solve``. No gradient flows to ``values``.
+
+    Returns
+    -------
+    History
+        However training ends, the model is left at its best validation.
+
+    Raises
+    ------
+    ValueError
+        If the model lives on another box, or the optimiser does not suit it.
+
+    Examples
+    --------
+    >>> pde = tn.PDE(tn.Box([(0, 1)]))
+    >>> method = tn.Training(steps=3)
+    >>> len(tn.train(tn.PINN(pde), pde, [1], method=method))
+    3
     """
     bindings = Bindings(values, check_pde(pde).box.x).constant("train")
     equation = check_plain(pde.equation.bound(bindings.numbers), "train")
@@ -175,7 +207,7 @@ def _default(
 def _measure(
     model: Model, prepared: Prepared, sources: Sequence[Field], seed: int
 ) -> Callable[[], float]:
-    """The model's answers as they are now, to be compared with certified ones on request."""
+    """The model's answers as they are now, to be compared with reference solutions on request."""
     points = model.box.sample(2048, seed + 1)
     with torch.no_grad():
         answers = [model(points, source).double() for source in sources]

@@ -31,8 +31,8 @@ class Rows(NamedTuple):
 
     def part(self, processes: ProcessGroup) -> "Rows":
         """This process's."""
-        own = processes.part(len(self.points))
-        return Rows(self.points[own], self.coefficients[own], self.targets[own], *self[3:])
+        part = processes.part(len(self.points))
+        return Rows(self.points[part], self.coefficients[part], self.targets[part], *self[3:])
 
     def residuals(self, model: Model, codes: Tensor) -> Tensor:
         if not len(self.points):
@@ -75,7 +75,7 @@ class Sampler:
         self, form: WeakForm, sources: Sequence[Field], model: Model, rng: np.random.Generator
     ):
         self.form, self.sources, self.model, self.rng = form, sources, model, rng
-        self.dim, self.own = form.box.dim, slice(len(sources))
+        self.dim, self.source_slice = form.box.dim, slice(len(sources))
         boundary = form.boundary
         faces = [Face(axis, side) for axis in range(self.dim) for side in (0, 1)]
         self.fixed = sorted(boundary.fixed - model.faces)
@@ -102,8 +102,8 @@ class Sampler:
         coefficients = torch.stack(list(columns.values()), -1).view(len(points), -1, len(columns))
         points = points.view(len(points), -1, self.dim)
         targets = targets.view(len(points), -1).expand(-1, len(self.sources))
-        coefficients, targets = (scale * own.to(like) for own in (coefficients, targets))
-        return Rows(points.to(like), coefficients, targets, tuple(columns), self.own)
+        coefficients, targets = (scale * tensor.to(like) for tensor in (coefficients, targets))
+        return Rows(points.to(like), coefficients, targets, tuple(columns), self.source_slice)
 
     def source_values(self, points: Tensor) -> Tensor:
         return self.form.equation.sign * torch.stack(
@@ -118,7 +118,7 @@ class Sampler:
         return self.rows(points, columns, self.source_values(points), 1.0)
 
     def essential(self, count: int, penalty: float) -> list[Rows]:
-        """The conditions on values: Dirichlet, periodic, and a floating solution's zero mean."""
+        """The conditions on values: Dirichlet, periodic, and zero mean for a null space."""
         result, ones = [], torch.from_numpy(np.ones(count))
         if self.fixed:
             points, where = self.on(self.fixed, count)

@@ -43,9 +43,9 @@ class ProcessGroup:
         """All the processes' rows, where each has ``each`` rows for the things in its part."""
         if self.size == 1:
             return rows
-        own = self.part(count)
+        part = self.part(count)
         before, after = (
-            rows.new_zeros(n * each, *rows.shape[1:]) for n in (own.start, count - own.stop)
+            rows.new_zeros(n * each, *rows.shape[1:]) for n in (part.start, count - part.stop)
         )
         return self.total(torch.cat([before, rows, after]))
 

@@ -40,10 +40,21 @@ class Alternating:
     """Galerkin solves for the heads of a train trunk, core by core.
 
     For a symmetric operator they minimise the Dirichlet energy exactly. Each step trains the
-    hidden layers unless ``hidden`` is off, solves for the heads, and then sets the branch and
-    its grid to those that are best for that trunk. The loss is the largest relative L2 error
-    over the sources. Training aims for ``tol``: by default 1e-6, 1e-4 with groups of axes, and
-    1e-3 in float32.
+    hidden layers, solves for the heads, and then sets the branch and its grid to those that are
+    best for that trunk. The loss is the largest relative L2 error over the sources.
+
+    Parameters
+    ----------
+    tol : float, optional
+        The error to aim for: by default 1e-6, 1e-4 with groups of axes, and 1e-3 in float32.
+    hidden : bool
+        Whether the hidden layers are trained.
+
+    Examples
+    --------
+    >>> pde, method = tn.PDE(tn.Box([(0, 1)])), tn.Training(tn.Alternating(1e-3))
+    >>> bool(tn.train(tn.DecGreenNetTT(pde), pde, [1], method=method).error < 1e-3)
+    True
     """
 
     tol: float | None = None
@@ -54,6 +65,7 @@ class Alternating:
             check_tol(self.tol)
 
     def aim(self, model: DecGreenNetTT) -> float:
+        """The tolerance for a model."""
         single = len(model.trunk.groups) == model.box.dim
         return self.tol or max(1e-6 if single else 1e-4, 10 * least_tol(model))
 
@@ -170,8 +182,10 @@ class HeadSteps:
             for axis, part in zip(source.axes, source.partitions, strict=True):
                 data[axis] = union(data.get(axis, part), part)
 
-        def rule(axis: int, own: Partition) -> Partition:
-            return integrating(own, data.get(axis, CONSTANT).with_degrees(lambda p: p + 8 + p // 4))
+        def rule(axis: int, partition: Partition) -> Partition:
+            return integrating(
+                partition, data.get(axis, CONSTANT).with_degrees(lambda p: p + 8 + p // 4)
+            )
 
         sites = zip(self.groups, networks, strict=True)
         return Grid(

@@ -46,17 +46,19 @@ class Integrals:
         return features
 
     def _grid(self, features: Sequence[Features]) -> Grid:
-        def rule(axis: int, own: Partition) -> Partition:
-            return integrating(own, own, *[self._data.get(axis, CONSTANT)] * 2)
+        def rule(axis: int, partition: Partition) -> Partition:
+            return integrating(partition, partition, *[self._data.get(axis, CONSTANT)] * 2)
 
         sites = zip(self.groups, features, strict=True)
-        rules = (gauss_rule(*map(rule, group, own.partitions)) for group, own in sites)
+        rules = (gauss_rule(*map(rule, group, network.partitions)) for group, network in sites)
         return Grid(self.model.box, self.groups, tuple(rules))
 
     def energy(self, codes: Tensor) -> Tensor:
         """The mean over the sources of ``½ a(u, u) - (g, u)``."""
         trunk, features, like = self.model.trunk, self._features(), self.model.like
-        masses = [site_matrix(Label(None, ()), own, own, like)[0, :, :, 0] for own in features]
+        masses = [
+            site_matrix(Label(None, ()), network, network, like)[0, :, :, 0] for network in features
+        ]
         matrix, log = bilinear(
             assemble(self.pattern, features, features, like), list(trunk.heads), masses
         )
@@ -71,10 +73,10 @@ class Integrals:
         relative residual below 1e-8."""
         trunk, features, like = self.model.trunk, self._features(), self.model.like
         rules, applied = [rule.to(like) for rule in self._grid(features).rules], []
-        for core, own, head, (nodes, weights) in zip(
+        for core, network, head, (nodes, weights) in zip(
             self.pattern, features, trunk.heads, rules, strict=True
         ):
-            dense = core.filled(partial(_collocated, own, nodes)).dense(own.values(nodes))
+            dense = core.filled(partial(_collocated, network, nodes)).dense(network.values(nodes))
             block = torch.einsum("apnb,rns->arpbs", dense, head) * weights.sqrt()[:, None, None]
             applied.append(block.flatten(3).flatten(0, 1))
         total = like.new_zeros(())

@@ -44,7 +44,7 @@ class Resumable(Stepper, Protocol):
 
 @dataclass
 class History:
-    """What happened in training. The model is left as it was at ``best_step``.
+    """The record of a training run. The model is left as it was at ``best_step``.
 
     Attributes
     ----------
@@ -59,6 +59,12 @@ class History:
         the number of "samples".
     stopped : str
         "steps", "converged", "patience", "callback", "interrupted" or "nan".
+
+    Examples
+    --------
+    >>> pde = tn.PDE(tn.Box([(0, 1)]))
+    >>> tn.train(tn.PINN(pde), pde, [1], method=tn.Training(steps=3)).stopped
+    'steps'
     """
 
     loss: list[float] = field(default_factory=list)
@@ -73,6 +79,7 @@ class History:
         return len(self.loss)
 
     def record(self, loss: float, seconds: float, notes: Mapping[str, float]) -> None:
+        """Add a step, with its diagnostics."""
         self.loss.append(loss)
         self.seconds.append(seconds)
         for name, value in notes.items():
@@ -81,7 +88,7 @@ class History:
     @cached_property
     def error(self) -> float:
         """The model's largest relative L2 error on its sources when training ended. It is
-        measured against certified solves, on first use."""
+        measured against reference solutions, on first use."""
         return self.measure()
 
     def __repr__(self) -> str:

@@ -29,18 +29,7 @@ from tnpde.solver.problems.weak_form import WeakForm
 
 @dataclass(frozen=True)
 class LossSettings:
-    """The settings that all losses have.
-
-    Parameters
-    ----------
-    points : int, optional
-        Interior points a step; half as many lie on the faces. By default a train trunk is
-        integrated exactly, and other models take 512.
-    penalty : float
-        The weight of the boundary conditions that the model does not meet by itself.
-    data_weight : float
-        The weight of the measured data.
-    """
+    """The settings that all losses have. Half as many points as ``points`` lie on the faces."""
 
     points: int | None = None
     penalty: float = 10.0
@@ -56,11 +45,39 @@ class LossSettings:
 
 
 class Residual(LossSettings):
-    """The mean over the sources of ``(L u - g)²``: the paper's equation 5."""
+    """The mean over the sources of the squared residual ``(L u - g)²`` (the paper's equation 5).
+
+    Parameters
+    ----------
+    points : int, optional
+        Interior points a step. By default a train trunk is integrated exactly, and others take 512.
+    penalty, data_weight : float
+        The weights of the boundary conditions that the model does not meet, and of measured data.
+
+    Examples
+    --------
+    >>> pde = tn.PDE(tn.Box([(0, 1)]))
+    >>> method = tn.Training(loss=tn.Residual(points=64), steps=3)
+    >>> len(tn.train(tn.PINN(pde), pde, [1], method=method))
+    3
+    """
 
 
 class Energy(LossSettings):
-    """The mean over the sources of the Dirichlet energy, for a symmetric operator."""
+    """The mean over the sources of the Dirichlet energy, for a symmetric operator.
+
+    Parameters
+    ----------
+    points, penalty, data_weight
+        As for ``Residual``.
+
+    Examples
+    --------
+    >>> pde = tn.PDE(tn.Box([(0, 1)]))
+    >>> method = tn.Training(loss=tn.Energy(points=64), steps=3)
+    >>> len(tn.train(tn.PINN(pde), pde, [1], method=method))
+    3
+    """
 
 
 class Batch(NamedTuple):
@@ -98,13 +115,19 @@ class Objective:
         for k, (_, points, values) in enumerate(measured, len(sources)):
             order = torch.from_numpy(self.sampler.rng.permutation(len(points))).to(points.device)
             held = order[: len(order) // 10]
-            for rows, own in zip(
+            for rows, picks in zip(
                 self._data, (order[len(held) :], held if len(held) else order), strict=True
             ):
-                scale = (loss.data_weight / (len(own) * len(measured))) ** 0.5
-                ones = points.new_full((len(own), 1, 1), scale)
+                scale = (loss.data_weight / (len(picks) * len(measured))) ** 0.5
+                ones = points.new_full((len(picks), 1, 1), scale)
                 rows.append(
-                    Rows(points[own, None], ones, scale * values[own, None], ((),), slice(k, k + 1))
+                    Rows(
+                        points[picks, None],
+                        ones,
+                        scale * values[picks, None],
+                        ((),),
+                        slice(k, k + 1),
+                    )
                 )
 
         inside = [
@@ -148,24 +171,26 @@ class Objective:
         diagonal, and its penalties."""
         sampler, count = self.sampler, self.loss.points or 512
         penalties = self.draw().rows
-        rows = [own._replace(coefficients=own.coefficients * 2**0.5) for own in penalties]
+        rows = [
+            penalty._replace(coefficients=penalty.coefficients * 2**0.5) for penalty in penalties
+        ]
         terms = [term for term in self._terms if all(f.trial == f.test for f in term.factors)]
         points, columns = sampler.inside(count), {}  # type: ignore[var-annotated]
         for term, values in zip(terms, term_values(terms, points), strict=True):
             columns[of_trial(term)] = columns.get(of_trial(term), 0) + values.abs()
         zero = 0 * points[:, 0]
         rows += [
-            sampler.rows(points, {key: own.sqrt()}, zero, 1.0)
-            for key, own in columns.items()
+            sampler.rows(points, {key: column.sqrt()}, zero, 1.0)
+            for key, column in columns.items()
             if self.sources
         ]
         return Batch(rows)
 
     def _shared(self, mean: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
         """A mean over this process's sources, as its part of the mean over all."""
-        own, count = self.processes.part(len(self.sources)), len(self.sources)
-        share = (own.stop - own.start) / count
-        return lambda codes: share * mean(codes[own] if share else codes[:1])
+        part, count = self.processes.part(len(self.sources)), len(self.sources)
+        share = (part.stop - part.start) / count
+        return lambda codes: share * mean(codes[part] if share else codes[:1])
 
     def own_codes(self) -> Tensor:
         return self.model.encode(self._prepared)[: self._mine]
@@ -179,8 +204,8 @@ class Objective:
 
     def __call__(self, batch: Batch) -> Tensor:
         """This process's part of the loss."""
-        codes, own = self.codes(), (rows.part(self.processes) for rows in batch.rows)
-        parts = [rows.residuals(self.model, codes).square().sum() for rows in own]
+        codes, local = self.codes(), (rows.part(self.processes) for rows in batch.rows)
+        parts = [rows.residuals(self.model, codes).square().sum() for rows in local]
         parts += [batch.rest(codes[: len(self.sources)])] if batch.rest else []
         return torch.stack(parts).sum()
 

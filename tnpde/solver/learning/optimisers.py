@@ -21,8 +21,22 @@ Factory = Callable[[Iterable[Tensor]], torch.optim.Optimizer]
 
 @dataclass(frozen=True)
 class GaussNewton:
-    """Levenberg-Marquardt steps on the sampled residuals, solved among the samples or among the
-    parameters, whichever are fewer. ``damping`` is the first one, relative to the curvature."""
+    """Levenberg-Marquardt steps on the sampled residuals.
+
+    Each is solved among the samples or among the parameters, whichever are fewer.
+
+    Parameters
+    ----------
+    damping : float
+        The first damping, relative to the curvature.
+
+    Examples
+    --------
+    >>> pde = tn.PDE(tn.Box([(0, 1)]))
+    >>> method = tn.Training(tn.GaussNewton(), steps=3)
+    >>> len(tn.train(tn.PINN(pde), pde, [1], method=method))
+    3
+    """
 
     damping: float = 1e-2
 
@@ -43,9 +57,11 @@ class _Descent:
         return parameters_to_vector(self.parameters.values()).detach()
 
     def restore(self, state: Tensor) -> None:
-        own = list(self.parameters.values())
+        parameters = list(self.parameters.values())
         with torch.no_grad():
-            for parameter, values in zip(own, state.split([p.numel() for p in own]), strict=True):
+            for parameter, values in zip(
+                parameters, state.split([p.numel() for p in parameters]), strict=True
+            ):
                 parameter.copy_(values.view_as(parameter))
 
     def state(self) -> dict[str, Any]:
@@ -70,7 +86,7 @@ class TorchSteps(_Descent):
         super().__init__(objective, rows_only=False)
         self.optimizer = factory(list(self.parameters.values()))
         numbers = self.optimizer.defaults.items()
-        self._options = {key: own for key, own in numbers if isinstance(own, float)}
+        self._options = {key: value for key, value in numbers if isinstance(value, float)}
         if not isinstance(self.optimizer, torch.optim.Optimizer):
             raise TypeError(
                 f"optimizer must make a torch optimiser, but made {self.optimizer!r:.60}."
@@ -87,14 +103,15 @@ class TorchSteps(_Descent):
                 loss = self.objective(batch)
                 loss.backward()
             if self.processes.size > 1:
-                own = list(self.parameters.values())
+                parameters = list(self.parameters.values())
                 grads = [
-                    torch.zeros_like(p) if p.grad is None else p.grad.contiguous() for p in own
+                    torch.zeros_like(p) if p.grad is None else p.grad.contiguous()
+                    for p in parameters
                 ]
                 totals = self.processes.total(parameters_to_vector(grads)).split(
-                    [p.numel() for p in own]
+                    [p.numel() for p in parameters]
                 )
-                for parameter, total in zip(own, totals, strict=True):
+                for parameter, total in zip(parameters, totals, strict=True):
                     parameter.grad = torch.empty_like(parameter).copy_(total.view_as(parameter))
             return self.processes.total(loss.detach())
 
@@ -135,7 +152,7 @@ class Linearisation(_Descent):
     def __init__(self, objective: Objective, energy: bool = False) -> None:
         super().__init__(objective, rows_only=not energy)
         batch = objective.norm_rows() if energy else objective.draw(rows_only=True)
-        rows = sum(own.targets.numel() for own in batch.rows)
+        rows = sum(block.targets.numel() for block in batch.rows)
         columns = sum(p.numel() for p in self.parameters.values())
         if 8 * rows * columns > MAX_BYTES:
             raise ValueError(
@@ -143,8 +160,8 @@ class Linearisation(_Descent):
                 f"Use fewer points, smaller networks or a torch optimiser."
             )
 
-    def _joined(self, own: Tensor, rows: Rows) -> Tensor:
-        return self.processes.joined(own, len(rows.points), rows.targets.shape[1])
+    def _joined(self, local: Tensor, rows: Rows) -> Tensor:
+        return self.processes.joined(local, len(rows.points), rows.targets.shape[1])
 
     def residuals(self, batch: Batch) -> Tensor:
         with torch.no_grad():
@@ -157,8 +174,8 @@ class Linearisation(_Descent):
 
     @torch.enable_grad()
     def gradient(self, batch: Batch) -> Tensor:
-        own = list(self.parameters.values())
-        grads = torch.autograd.grad(self.objective(batch), own, materialize_grads=True)
+        parameters = list(self.parameters.values())
+        grads = torch.autograd.grad(self.objective(batch), parameters, materialize_grads=True)
         return self.processes.total(parameters_to_vector([grad.contiguous() for grad in grads]))
 
     @torch.enable_grad()
@@ -172,10 +189,10 @@ class Linearisation(_Descent):
             parameters, size = list(self.parameters.values()), math.prod(own_codes.shape[1:])
             entries = [own_codes.sum(), *own_codes.flatten()]  # the first shows what is used
             grads = [differentiate(entry, parameters) for entry in entries]
-            for name, own in zip(self.parameters, zip(*grads, strict=True), strict=True):
-                if own[0] is not None:
+            for name, parts in zip(self.parameters, zip(*grads, strict=True), strict=True):
+                if parts[0] is not None:
                     through_codes[name] = self.processes.joined(
-                        torch.stack(own)[1:].flatten(1), count, size
+                        torch.stack(parts)[1:].flatten(1), count, size
                     )
         codes = self.processes.joined(own_codes.detach(), count)
         direct = {
@@ -187,9 +204,9 @@ class Linearisation(_Descent):
             module = _Row(self.model, rows)
 
             def one(
-                weights: dict[str, Tensor], own: Tensor, *row: Tensor, module: _Row = module
+                weights: dict[str, Tensor], code: Tensor, *row: Tensor, module: _Row = module
             ) -> Any:
-                return (functional_call(module, weights, (own, *row), tie_weights=False),) * 2
+                return (functional_call(module, weights, (code, *row), tie_weights=False),) * 2
 
             per_row = vmap(jacrev(one, (0, 1), has_aux=True), (None, None, 0, 0, 0), chunk_size=256)
             with torch.no_grad():

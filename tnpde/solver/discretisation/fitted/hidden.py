@@ -108,15 +108,15 @@ def trained(
             break
         moves = _sensitivities(network, target)
         units, each = moves.shape[1:]
-        own = torch.einsum("rua,rub->uab", moves, moves)
+        gramians = torch.einsum("rua,rub->uab", moves, moves)
         moves = torch.nn.functional.pad(moves.flatten(1), (0, 0, 0, network.size))
         moves -= basis @ (basis.T @ moves)
         weights = head[1:].repeat_interleave(each, 0)
         normal = (moves.T @ moves) * (weights @ weights.T)
         gradient = ((moves.T @ residual) * weights).sum(1)
         # Measured by its effect on the unit, a step means the same for steep and shallow ones.
-        own = own + torch.diag_embed(own.diagonal(dim1=1, dim2=2)) * 1e-14
-        metric = torch.block_diag(*(own / own[:, -1:, -1:].clamp(min=1e-200))) * misfit**2
+        gramians = gramians + torch.diag_embed(gramians.diagonal(dim1=1, dim2=2)) * 1e-14
+        metric = torch.block_diag(*(gramians / gramians[:, -1:, -1:].clamp(min=1e-200))) * misfit**2
         for _ in range(12):
             step, failed = torch.linalg.solve_ex(normal + damping * metric, gradient)
             step = step.nan_to_num(0.0, 0.0, 0.0).view(units, each).T

@@ -1,6 +1,6 @@
 """Solving in features that are not the default ones.
 
-Their own refinement cannot certify them: two networks may both miss the same layer. So each
+Their own refinement cannot estimate their error: two networks may both miss the same layer. So each
 problem is first solved in piecewise polynomials, with an error estimate. Those solutions say what
 each site's features must span, and afterwards how far off the Galerkin solutions in them are.
 """
@@ -61,8 +61,8 @@ def error_against(function: Function, reference: Function, tol: float) -> float:
     # A few features span far less than their polynomials do. Compare within that span, and add
     # what the reference has outside it; the difference of squares is good to about 1e-6.
     like, exact = function.train.log_weights, reference.separated
-    spans, factors = zip(*(own.orthonormal for own in function.features), strict=True)
-    within = exact.projected([own.partitions[0] for own in function.features]).train
+    spans, factors = zip(*(site.orthonormal for site in function.features), strict=True)
+    within = exact.projected([site.partitions[0] for site in function.features]).train
     within = within.mapped(shared(lambda q: q.T.to(like), spans))
     inside = distance(
         function.train.mapped(shared(lambda r: r.to(like), factors)), within, tol / 10
@@ -85,7 +85,7 @@ def reference_solution(
 
 
 class Refit:
-    """Some sources, their certified solutions, and Galerkin solutions in other features."""
+    """Some sources, their reference solutions, and Galerkin solutions in other features."""
 
     def __init__(
         self,
@@ -110,7 +110,7 @@ class Refit:
         ]
         self._compact = [reference.compact for reference in references]
         self._mode_vectors = site_mode_vectors(
-            [own for own in self._compact if not own.is_zero], groups
+            [solution for solution in self._compact if not solution.is_zero], groups
         )
 
     def features(
@@ -140,10 +140,10 @@ class Refit:
         """The Galerkin system, and the matrices from its coefficients to those of the features."""
         cut = ridge(tol / math.sqrt(len(self.groups)))
 
-        def basis(own: Features, constraints: Constraints) -> tuple[Basis, Tensor]:
-            polynomials, whitening = stand_in(own, cut)
+        def basis(site: Features, constraints: Constraints) -> tuple[Basis, Tensor]:
+            polynomials, whitening = stand_in(site, cut)
             result = Basis(
-                polynomials, constraints, self.context.device, cut if own.dim > 1 else 1e-12
+                polynomials, constraints, self.context.device, cut if site.dim > 1 else 1e-12
             )
             if not result.free:
                 raise AccuracyError(
@@ -161,8 +161,8 @@ class Refit:
         for source, reference in zip(self.sources, self._compact, strict=True):
             if not reference.is_zero:
                 guess = rounded(system.guess(reference), tol)
-                own = equations(system, system.load(source))
-                outcome = amen.solve(own, guess, tol, limits, deadline)
+                problem = equations(system, system.load(source))
+                outcome = amen.solve(problem, guess, tol, limits, deadline)
                 result.append(rounded(outcome.train, tol / 3))
         return result
 

@@ -29,7 +29,7 @@ def ridge(tol: float) -> float:
 
 
 class Target:
-    """The profiles of some solutions on one group of axes, sampled for a fit to ``tol``.
+    """The mode vectors of some solutions on a group of axes, sampled for a fit to ``tol``.
 
     Gradients count beside values. A space that is cut to fit a few functions does not resolve the
     dual problem, so what it lacks in energy enters a Galerkin solution's L2 error at first order.
@@ -40,7 +40,7 @@ class Target:
     spacings : Tensor (N, m)
         The distance between nodes along each axis, at each node.
     rows : Tensor
-        The weighted values and gradients of the profiles, of norm about one.
+        The weighted values and gradients of the mode vectors, of norm about one.
     """
 
     def __init__(
@@ -58,13 +58,13 @@ class Target:
         self.spacings = torch.from_numpy(np.stack(spacings, -1).reshape(-1, self.dim))
         jets = []
         for derivative in self.derivatives:
-            own = block
+            sampled = block
             for axis, (part, fine) in enumerate(zip(partitions, finer, strict=True)):
                 matrix = legendre.evaluate(
                     part, torch.from_numpy(fine.rule[0]), int(axis in derivative)
                 )
-                own = torch.tensordot(matrix, own, ([1], [axis])).movedim(0, axis)
-            jets.append(own.flatten(0, -2))
+                sampled = torch.tensordot(matrix, sampled, ([1], [axis])).movedim(0, axis)
+            jets.append(sampled.flatten(0, -2))
         jet = torch.stack(jets)
         energy = float((jet[1:].square().sum((0, 2)) * weights).sum())
         slope = 0.05 / math.sqrt(energy + 10)
@@ -134,8 +134,8 @@ def site_mode_vectors(
         cores = tuple(
             site.coefficients(parts) for site, parts in zip(sites, partitions, strict=True)
         )
-        own = mode_vectors(Train(cores, log_weights))
-        columns = [_joined(a, b) for a, b in zip(columns, own, strict=True)] if columns else own
+        modes = mode_vectors(Train(cores, log_weights))
+        columns = [_joined(a, b) for a, b in zip(columns, modes, strict=True)] if columns else modes
     return list(zip(partitions, columns, strict=True))
 
 

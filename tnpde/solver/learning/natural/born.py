@@ -68,9 +68,9 @@ class _Draws:
         """A node's matrices ``(N, left, right)`` for the states from above, and the state that
         stands for the right subtree while the left one is sampled."""
         (left, right), isometries = self.tree.shape.nodes[k], self.tree.complements[0]  # type: ignore[misc]
-        core, own = self.tree.cores[k], self.tree.cores[k].shape[:2]
+        core, shape = self.tree.cores[k], self.tree.cores[k].shape[:2]
         matrices = torch.einsum("abr,nr->nab", core, states)
-        matrices[self.here[k]] = self.varied[k].unflatten(1, own)
+        matrices[self.here[k]] = self.varied[k].unflatten(1, shape)
         for child, equation in ((left, "pba,np->nab"), (right, "pab,np->nab")):
             rows = self.below[child]
             matrices[rows] = torch.einsum(equation, isometries[child], states[rows])

@@ -37,7 +37,7 @@ _NAMED: dict[str, dict[str, Any]] = {
 _AS_IT_COMES = parts.LeastSquares(rip=None)
 
 
-def _own(tangent: Tangent, direction: Tensor) -> Model:
+def _default_retraction(tangent: Tangent, direction: Tensor) -> Model:
     return tangent.moved(direction)
 
 
@@ -55,6 +55,11 @@ class Scheme:
         By default the class's own: parameters are updated, and a network is cut to its ranks.
     samples : int, optional
         Points a step; by default five times the dimension of the tangent space.
+
+    Examples
+    --------
+    >>> tn.natural.Scheme(projection="quasi", step="mixed", samples=7).samples
+    7
     """
 
     projection: str | Projection = _AS_IT_COMES
@@ -73,9 +78,10 @@ class Scheme:
             )
 
     def part(self, name: str) -> Any:
+        """The object for "projection", "sampling", "step" or "retraction"."""
         value, named = getattr(self, name), _NAMED[name]
         if name == "retraction" and value is None:
-            return _own
+            return _default_retraction
         if isinstance(value, str) and value in named:
             return named[value]
         fits = isinstance(value, Projection) if name == "projection" else callable(value)
@@ -88,10 +94,31 @@ class Scheme:
 
 
 class Descent:
-    """Minimises a loss over a model's class. ``model`` is the present iterate.
+    """Natural gradient descent on a loss, over a model's class.
 
-    ``step`` takes one step and returns its sampled loss; ``run`` takes many, in the training loop.
-    ``notes`` are the last step's diagnostics, which a history records.
+    Parameters
+    ----------
+    model : Model
+        The start.
+    loss : Loss
+    method : Scheme, optional
+    seed : int
+
+    Attributes
+    ----------
+    model : Model
+        The present iterate.
+    notes : dict
+        The last step's diagnostics, which a history records.
+
+    Examples
+    --------
+    >>> line = tn.Box([(0, 1)])
+    >>> loss = tn.natural.Distance(line.x[0] ** 2, line)
+    >>> descent = tn.natural.Descent(tn.natural.Linear(line, degree=2), loss)
+    >>> history = descent.run(3)
+    >>> round(descent.model([[0.5]]).item(), 6)
+    0.25
     """
 
     steps, every, patience, finished = 1000, 10, 30, False
@@ -105,11 +132,13 @@ class Descent:
         self._held_out: Any = None
 
     def sample(self, tangent: Tangent) -> Sample:
+        """The points of the next step."""
         draw = self.scheme.part("sampling")
         count = self.scheme.samples or min(5 * tangent.dimension + 20, MAX_SAMPLES)
         return self.scheme.part("projection").sample(lambda n: draw(tangent, n, self.rng), count)
 
     def step(self) -> float:
+        """Take one step, and return its sampled loss."""
         self.number += 1
         tangent, part = self.model.tangent(), self.scheme.part
         sample = self.sample(tangent)
@@ -139,9 +168,11 @@ class Descent:
         return float(local.integrand(self.model.values(points)).mean())
 
     def snapshot(self) -> Model:
+        """The state to ``restore``, which is the model."""
         return self.model
 
     def restore(self, state: Model) -> None:
+        """Go back to a snapshot."""
         self.model = state
 
     def run(
@@ -150,5 +181,17 @@ class Descent:
         callbacks: Sequence[loop.Callback] = (),
         progress: bool | None = None,
     ) -> loop.History:
-        """Step, and leave ``model`` at its best validation."""
+        """Take many steps, and leave ``model`` at its best validation.
+
+        Parameters
+        ----------
+        steps : int, optional
+        callbacks : list of callables
+            Each is given the history after every step, and stops the descent by returning true.
+        progress : bool, optional
+
+        Returns
+        -------
+        History
+        """
         return loop.run(self, steps, steps, callbacks, progress)

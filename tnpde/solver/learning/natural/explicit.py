@@ -64,6 +64,7 @@ class Explicit(Model):
         return torch.from_numpy(quantiles(self.box.laws, shares)).to(self.like)
 
     def with_parameters(self, parameters: Tensor) -> Self:
+        """The member of the same class with other parameters."""
         result = copy(self)
         result.parameters = parameters
         return result
@@ -167,17 +168,30 @@ def box_of(domain: Any) -> Box:
 
 
 class Network(_Pointwise, Nonlinear):
-    """Any torch ``module`` from points ``(n, d)`` to values, as the start of its class. It is
-    copied, in float64. ``inner`` is "l2" or "h1"."""
+    """The model class of any torch module.
+
+    Parameters
+    ----------
+    domain : Box or Parameters
+    module : torch.nn.Module
+        A map from points ``(n, d)`` to values. It is copied, in float64, as the start.
+    inner : {"l2", "h1"}
+        The inner product. With "h1" the functions vanish on the faces.
+
+    Examples
+    --------
+    >>> tn.natural.Network(tn.Box([(0, 1)]), torch.nn.Linear(1, 1))([[0.5]]).shape
+    torch.Size([1])
+    """
 
     def __init__(self, domain: Any, module: nn.Module, inner: str = "l2") -> None:
         self._module = deepcopy(module).double()
-        own = nn.utils.parameters_to_vector(self._module.parameters()).detach()
-        super().__init__(domain, inner, own)
+        start = nn.utils.parameters_to_vector(self._module.parameters()).detach()
+        super().__init__(domain, inner, start)
 
     def state(self, parameters: Tensor | None = None) -> dict[str, Tensor]:
         """The parameters by name, for the module's ``load_state_dict``."""
-        shapes = {name: own.shape for name, own in self._module.named_parameters()}
+        shapes = {name: parameter.shape for name, parameter in self._module.named_parameters()}
         parts = (self.parameters if parameters is None else parameters).split(
             [s.numel() for s in shapes.values()]
         )
@@ -191,7 +205,21 @@ class Network(_Pointwise, Nonlinear):
 
 
 class Span(_Pointwise):
-    """The linear space of ``features``, a torch function from points ``(n, d)`` to ``(n, P)``."""
+    """The linear space of some features, starting at zero.
+
+    Parameters
+    ----------
+    domain : Box or Parameters
+    features : callable
+        A torch function from points ``(n, d)`` to ``(n, P)``.
+    inner : {"l2", "h1"}
+        The inner product. With "h1" the functions vanish on the faces.
+
+    Examples
+    --------
+    >>> tn.natural.Span(tn.Box([(0, 1)]), lambda p: torch.cat([p, p**2], 1)).tangent().dimension
+    2
+    """
 
     def __init__(
         self, domain: Any, features: Callable[[Tensor], Tensor], inner: str = "l2"
@@ -204,8 +232,25 @@ class Span(_Pointwise):
 
 
 class Linear(Explicit):
-    """The polynomials of a total ``degree``, orthonormal for the domain's laws, starting at zero.
-    ``parameters`` are their coefficients. Optimal samples are drawn exactly."""
+    """The polynomials of a total degree, orthonormal for the domain's laws, starting at zero.
+
+    Optimal samples are drawn exactly.
+
+    Parameters
+    ----------
+    domain : Box or Parameters
+    degree : int
+
+    Attributes
+    ----------
+    parameters : Tensor
+        The coefficients.
+
+    Examples
+    --------
+    >>> tn.natural.Linear(tn.Box([(0, 1)] * 2), degree=2).tangent().dimension
+    6
+    """
 
     def __init__(self, domain: Any, degree: int) -> None:
         self.box = box_of(domain)
@@ -219,7 +264,7 @@ class Linear(Explicit):
             )
         choices = combinations_with_replacement(range(self.box.dim + 1), degree)
         self.degrees = np.array(
-            [np.bincount(own, minlength=self.box.dim + 1)[1:] for own in map(list, choices)]
+            [np.bincount(choice, minlength=self.box.dim + 1)[1:] for choice in map(list, choices)]
             if degree
             else [[0] * self.box.dim]
         )
@@ -257,7 +302,11 @@ class _Orthonormal(Tangent):
             return axes[0].optimal(count, rng)[:, None]
         chosen = self.model.degrees[rng.integers(self.dimension, size=count)].T.tolist()
         return torch.stack(
-            [axis.draw(self._eye[:, own], rng) for axis, own in zip(axes, chosen, strict=True)], 1
+            [
+                axis.draw(self._eye[:, degrees], rng)
+                for axis, degrees in zip(axes, chosen, strict=True)
+            ],
+            1,
         )
 
     def gramian(self, direction: Tensor) -> Tensor:

@@ -38,10 +38,10 @@ class Store(Loss):
     def add(self, tangent: Tangent, sample: Sample, values: Tensor, optimal: int) -> None:
         """A batch of which that many are optimal for the tangent space, and the others plain."""
 
-        def density(own: Tangent, count: int, points: Tensor) -> Tensor:
-            return count * own.design(points).christoffel() / own.dimension
+        def density(space: Tangent, count: int, points: Tensor) -> Tensor:
+            return count * space.design(points).christoffel() / space.dimension
 
-        earlier = self._plain + sum(density(own, n, sample.points) for own, n in self._optimal)
+        earlier = self._plain + sum(density(space, n, sample.points) for space, n in self._optimal)
         self.density += len(sample) - optimal
         self._plain += len(sample) - optimal
         if optimal:

@@ -18,17 +18,28 @@ from tnpde.core.spaces.box import Box
 
 
 class Model(ABC):
-    """One member of a model class. It never changes; a step makes a new one."""
+    """One member of a model class. It never changes; a step makes a new one.
+
+    A subclass gives ``box``, ``like`` (a tensor with its dtype and device), ``values`` and
+    ``tangent``.
+
+    Examples
+    --------
+    >>> model = tn.natural.Linear(tn.Box([(0, 1)]), degree=2)
+    >>> isinstance(model, tn.natural.Model), model([[0.5]]).item()
+    (True, 0.0)
+    """
 
     box: Box
     like: Tensor
 
     @abstractmethod
     def values(self, unit: Tensor) -> Tensor:
-        """``L_x v`` as ``(N, m)``."""
+        """The values ``L_x v``, as ``(N, m)``, at points of the unit box."""
 
     @abstractmethod
-    def tangent(self) -> Tangent: ...
+    def tangent(self) -> Tangent:
+        """The tangent space of the class at this member."""
 
     def adapted(self, share: float) -> Model:
         """The same function, told what share of the best linear step its retraction allowed."""
@@ -43,7 +54,16 @@ class Model(ABC):
         return self.values(self.box.to_unit(points, self.like))[:, 0]
 
     def christoffel(self, points: Any) -> Tensor:
-        """The tangent space's inverse Christoffel function ``K(x) = Σ ‖L_x b_k‖²``."""
+        """The tangent space's inverse Christoffel function ``K(x) = Σ ‖L_x b_k‖²``.
+
+        Parameters
+        ----------
+        points : array_like, shape (n, d)
+
+        Returns
+        -------
+        Tensor, shape (n,)
+        """
         return self.tangent().design(self.box.to_unit(points, self.like)).christoffel()
 
 
@@ -56,6 +76,12 @@ class Tangent(ABC):
         ``D``, the mean of ``K``.
     eigenvalues : (float, float)
         The least positive and the greatest of the Gramian of the parameters' derivatives.
+
+    Examples
+    --------
+    >>> model = tn.natural.Linear(tn.Box([(0, 1)]), degree=2)
+    >>> model.tangent().dimension
+    3
     """
 
     model: Model
@@ -63,7 +89,8 @@ class Tangent(ABC):
     eigenvalues: tuple[float, float]
 
     @abstractmethod
-    def design(self, unit: Tensor) -> Design: ...
+    def design(self, unit: Tensor) -> Design:
+        """The orthonormal basis at points of the unit box."""
 
     @abstractmethod
     def draw(self, count: int, rng: np.random.Generator) -> Tensor:
@@ -71,7 +98,7 @@ class Tangent(ABC):
 
     @abstractmethod
     def gramian(self, direction: Tensor) -> Tensor:
-        """That Gramian, applied in the orthonormal basis."""
+        """The Gramian of the parameters' derivatives, applied in the orthonormal basis."""
 
     @abstractmethod
     def moved(self, direction: Tensor) -> Model:
@@ -79,7 +106,14 @@ class Tangent(ABC):
 
 
 class Design(ABC):
-    """The basis ``L_x b_k`` at some points, as a linear map."""
+    """The basis ``L_x b_k`` at some points, as a linear map.
+
+    Examples
+    --------
+    >>> model = tn.natural.Linear(tn.Box([(0, 1)]), degree=2)
+    >>> model.tangent().design(model.box.sample(5)).christoffel().shape
+    torch.Size([5])
+    """
 
     size: int
 
@@ -88,10 +122,12 @@ class Design(ABC):
         """``(size,) -> (N, m)``."""
 
     @abstractmethod
-    def adjoint(self, values: Tensor) -> Tensor: ...
+    def adjoint(self, values: Tensor) -> Tensor:
+        """The transposed map, ``(N, m) -> (size,)``."""
 
     @abstractmethod
-    def christoffel(self) -> Tensor: ...
+    def christoffel(self) -> Tensor:
+        """The inverse Christoffel function ``K`` at the points."""
 
     def normal(self, weights: Tensor, direction: Tensor) -> Tensor:
         """The empirical Gramian times a direction."""
@@ -103,14 +139,24 @@ class Design(ABC):
 
 
 class Quadratic(ABC):
-    """A quadratic loss at some points."""
+    """A quadratic loss at some points.
+
+    Examples
+    --------
+    >>> model = tn.natural.Linear(tn.Box([(0, 1)]), degree=2)
+    >>> points = model.box.sample(1)
+    >>> local = tn.natural.Distance(2, model.box).at(model, points)
+    >>> local.integrand(model.values(points)).item()
+    2.0
+    """
 
     @abstractmethod
     def gradient(self, values: Tensor) -> Tensor:
         """The derivative ``(N, m)`` of the integrand with respect to ``L_x v``."""
 
     @abstractmethod
-    def integrand(self, values: Tensor) -> Tensor: ...
+    def integrand(self, values: Tensor) -> Tensor:
+        """The loss ``(N,)`` at each point, for the values ``(N, m)``."""
 
     def curvature(self, change: Tensor) -> Tensor:
         """The second derivative ``(N,)`` along a change of the values."""
@@ -118,7 +164,21 @@ class Quadratic(ABC):
 
 
 class Loss(ABC):
-    smoothness = 1.0  # about the largest curvature along a unit direction
+    """The base class of losses that are means of a quadratic integrand.
+
+    Attributes
+    ----------
+    smoothness : float
+        About the largest curvature along a unit direction.
+
+    Examples
+    --------
+    >>> isinstance(tn.natural.Distance(1, tn.Box([(0, 1)])), tn.natural.Loss)
+    True
+    """
+
+    smoothness = 1.0
 
     @abstractmethod
-    def at(self, model: Model, unit: Tensor) -> Quadratic: ...
+    def at(self, model: Model, unit: Tensor) -> Quadratic:
+        """The integrand at points of the unit box."""

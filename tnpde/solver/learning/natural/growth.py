@@ -104,11 +104,13 @@ class Growth(ABC):
         except AccuracyError as failure:
             if not math.isfinite(self.error):
                 raise
+            stalled = failure.cause == self.diagnosis()
             with Deadline().enforced():  # the best model is worth converting, however late
                 best = self._result(tol)
             if best.error_estimate <= tol:
                 return best
-            raise failure.missed(best.error_estimate, tol, failure.cause, best) from None
+            cause = self.diagnosis() if stalled else failure.cause
+            raise failure.missed(best.error_estimate, tol, cause, best) from None
 
     def _result(self, tol: float) -> Function:
         result = self.function(tol)
@@ -121,7 +123,8 @@ class Growth(ABC):
         while True:
             history.validation[len(history)] = error = self.measure()
             convergence.record(error)
-            if error < self.error:
+            # The least of many noisy measurements flatters, so a larger model must gain clearly.
+            if error < 0.9 * self.error or error <= aim:
                 self.best, self.error, history.best_step = self.descent.model, error, len(history)
             result = None
             if error <= aim:

@@ -54,7 +54,23 @@ class Form(Quadratic):
 
 
 class Distance(Loss):
-    """``½ ‖target - v‖²`` in L2, for a field. ``evaluations`` counts the points it was asked at."""
+    """The loss ``½ ‖target - v‖²`` in L2.
+
+    Parameters
+    ----------
+    target : field
+    domain : Box or Parameters
+
+    Attributes
+    ----------
+    evaluations : int
+        The number of points at which the target was evaluated.
+
+    Examples
+    --------
+    >>> line = tn.Box([(0, 1)])
+    >>> loss = tn.natural.Distance(sp.exp(line.x[0]), line)
+    """
 
     def __init__(self, target: Any, domain: Box) -> None:
         self.field: Field = as_field(target, domain, "The target")
@@ -73,8 +89,25 @@ def check_energy(equation: Equation) -> None:
 
 
 class DirichletEnergy(Loss):
-    """The mean of ``½ ∇vᵀ A ∇v + ½ c v² - g v`` over a box and its parameters, for u = 0 on the
-    boundary. It takes a model with ``inner="h1"``."""
+    """The loss ``½ ∇vᵀ A ∇v + ½ c v² - g v``, averaged over a box and its parameters.
+
+    It takes a model with ``inner="h1"``.
+
+    Parameters
+    ----------
+    pde : PDE
+    source : field
+
+    Raises
+    ------
+    ValueError
+        Unless the operator is symmetric and linear, with u = 0 on all faces of a box.
+
+    Examples
+    --------
+    >>> tn.natural.DirichletEnergy(tn.PDE(tn.Box([(0, 1)]), diffusion=2), 1).smoothness
+    2.0
+    """
 
     def __init__(self, pde: PDE, source: Any) -> None:
         self.equation = equation = pde.equation.bound({})

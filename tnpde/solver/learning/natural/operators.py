@@ -81,16 +81,20 @@ class NaturalSteps(Linearisation):
         return 2 * loss
 
     def state(self) -> dict[str, Any]:
-        own = self._descent
-        assert isinstance(own.model, _Rows)
+        descent = self._descent
+        assert isinstance(descent.model, _Rows)
         return super().state() | {
-            "cut": own.model.cut,
-            "number": own.number,
-            "draws": own.rng.bit_generator.state,
+            "cut": descent.model.cut,
+            "number": descent.number,
+            "draws": descent.rng.bit_generator.state,
         }
 
     def resume(self, state: dict[str, Any]) -> None:
         super().resume(state)
-        own, model = self._descent, _Rows(self)
-        own.model, own.number, own.rng.bit_generator.state = model, state["number"], state["draws"]
+        descent, model = self._descent, _Rows(self)
+        descent.model, descent.number, descent.rng.bit_generator.state = (
+            model,
+            state["number"],
+            state["draws"],
+        )
         model.cut = state["cut"]

@@ -15,9 +15,18 @@ Retraction = Callable[[Tangent, Tensor], Model]
 
 
 class Projection:
-    """The quasi-projection ``Σ_k (g, b_k)_n b_k``, which is unbiased. A subclass changes it."""
+    """The quasi-projection ``Σ_k (g, b_k)_n b_k``, which is unbiased, and the base of others.
+
+    Examples
+    --------
+    >>> model = tn.natural.Linear(tn.Box([(0, 1)]), degree=2)
+    >>> scheme = tn.natural.Scheme(projection=tn.natural.Projection())
+    >>> len(tn.natural.Descent(model, tn.natural.Distance(1, model.box), scheme).run(2))
+    2
+    """
 
     def sample(self, draw: Callable[[int], Sample], count: int) -> Sample:
+        """The sample of a step, given a function that draws any number of points."""
         return draw(count)
 
     def __call__(self, tangent: Tangent, sample: Sample, moments: Tensor) -> Tensor:
@@ -25,12 +34,17 @@ class Projection:
         return moments
 
     def gain(self, tangent: Tangent) -> float:
-        """By how much it may lengthen a direction."""
+        """The factor by which the projection may lengthen a direction."""
         return 1.0
 
 
 class Euclidean(Projection):
-    """That of SGD: the parameters' own derivatives take the place of the orthonormal basis."""
+    """The projection of SGD: the parameters' derivatives replace the orthonormal basis.
+
+    Examples
+    --------
+    >>> scheme = tn.natural.Scheme(projection=tn.natural.Euclidean(), step="decreasing")
+    """
 
     def __call__(self, tangent: Tangent, sample: Sample, moments: Tensor) -> Tensor:
         return tangent.gramian(moments)
@@ -43,9 +57,17 @@ class Euclidean(Projection):
 class LeastSquares(Projection):
     """The weighted least-squares projection.
 
-    A sample whose RIP constant exceeds ``rip`` is drawn again, up to ten times. After that it is
-    doubled, up to six times, and if that fails too the quasi-projection is taken. None accepts
-    any sample.
+    Parameters
+    ----------
+    rip : float or None
+        A sample whose RIP constant exceeds this is drawn again, up to ten times. After that it is
+        doubled, up to six times, and if that fails too the quasi-projection is taken. None accepts
+        any sample.
+
+    Examples
+    --------
+    >>> tn.natural.Scheme(projection=tn.natural.LeastSquares(0.3)).projection.rip
+    0.3
     """
 
     rip: float | None = 0.5
@@ -66,7 +88,22 @@ class LeastSquares(Projection):
 
 
 class Line:
-    """The search direction of step ``number``, counted from one, and the sampled loss along it."""
+    """The search direction of a step and the sampled loss along it, as a step rule sees them.
+
+    Parameters
+    ----------
+    number : int
+        The step's number, counted from one.
+    tangent : Tangent
+    sample : Sample
+    loss : Loss
+    projection : Projection
+    retraction : callable
+
+    Examples
+    --------
+    >>> scheme = tn.natural.Scheme(step=lambda line: line.best / 2)
+    """
 
     def __init__(
         self,
@@ -92,12 +129,13 @@ class Line:
 
     @property
     def safe(self) -> float:
-        """``n / (n + D - 1)``, which is best for an unbiased direction from optimal samples."""
+        """The step ``n / (n + D - 1)``, best for an unbiased direction from optimal samples."""
         count = len(self.sample)
         return count / (count + self.tangent.dimension - 1) / self._gain
 
     @cached_property
     def slope(self) -> float:
+        """The rate at which the sampled loss falls along the direction."""
         return float(self.moments @ self.direction)
 
     @cached_property
@@ -108,16 +146,17 @@ class Line:
         return self.slope / curvature if curvature > 0 else 0.0
 
     def descent(self, step: float) -> float:
-        """By how much a step lowers that loss."""
+        """The amount by which a step lowers the sampled loss in the tangent space."""
         return step * self.slope * (1 - step / self.best / 2)
 
     def model(self, step: float) -> Model:
+        """The model after a step of that length, retracted to its class."""
         if self._last is None or self._last[0] != step:
             self._last = step, self._retraction(self.tangent, -step * self.direction)
         return self._last[1]
 
     def retraction_error(self, step: float) -> float:
-        """How much of the descent the retraction gives back."""
+        """The part of that descent which the retraction gives back."""
         change = self.model(step).values(self.sample.points) - self._values
         rise = (self._gradient * change).sum() + self.sample.weights @ self._local.curvature(
             change
@@ -130,7 +169,18 @@ StepRule = Callable[[Line], float]
 
 @dataclass(frozen=True)
 class Constant:
-    """Steps of one ``size``: by default ``n / (n + D - 1)``, over the projection's gain."""
+    """The step rule of one size.
+
+    Parameters
+    ----------
+    size : float, optional
+        By default ``n / (n + D - 1)``, over the projection's gain.
+
+    Examples
+    --------
+    >>> tn.natural.Scheme(step=tn.natural.Constant(0.1)).step
+    Constant(size=0.1)
+    """
 
     size: float | None = None
 
@@ -140,7 +190,19 @@ class Constant:
 
 @dataclass(frozen=True)
 class Decreasing:
-    """That ``size`` times ``t^-power``."""
+    """The step rule ``size · t^-power``.
+
+    Parameters
+    ----------
+    size : float, optional
+        By default ``n / (n + D - 1)``, over the projection's gain.
+    power : float
+
+    Examples
+    --------
+    >>> tn.natural.Scheme(step=tn.natural.Decreasing(power=0.6)).step.power
+    0.6
+    """
 
     size: float | None = None
     power: float = 0.9
@@ -151,7 +213,20 @@ class Decreasing:
 
 @dataclass(frozen=True)
 class Mixed:
-    """Constant for the first ``switch`` steps, which forgets the start, and then decreasing."""
+    """The step rule that is constant at first, which forgets the start, and then decreasing.
+
+    Parameters
+    ----------
+    switch : int
+        The number of constant steps.
+    size, power
+        As for ``Decreasing``.
+
+    Examples
+    --------
+    >>> tn.natural.Scheme(step=tn.natural.Mixed(20)).step.switch
+    20
+    """
 
     switch: int = 50
     size: float | None = None
@@ -163,7 +238,13 @@ class Mixed:
 
 @dataclass(frozen=True)
 class Adaptive:
-    """The largest step, by halving, whose retraction error stays below half its descent."""
+    """The largest step, by halving, whose retraction error stays below half its descent.
+
+    Examples
+    --------
+    >>> tn.natural.Scheme(step=tn.natural.Adaptive()).step
+    Adaptive()
+    """
 
     def __call__(self, line: Line) -> float:
         for halvings in range(20 * (line.best > 0)):

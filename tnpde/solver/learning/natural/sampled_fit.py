@@ -145,8 +145,6 @@ class SampledFit(Fit):
             return math.inf
         sample, values = self._drawn(count)
         misfits = self.descent.model.values(sample.points)[:, 0] - values
-        if self._missed_peak:  # the anchored model is the better, even at a little more L2 error
-            self.error *= 2
         return relative_bound(sample.weights * misfits**2, float(sample.weights @ values**2))
 
     def run(self, tol: float) -> Function:

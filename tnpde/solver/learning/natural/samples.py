@@ -16,7 +16,23 @@ _ITERATIONS = 50  # of conjugate gradients; a stable sample needs about six
 
 
 class Sample:
-    """Points with weights such that ``Σ w f(x)`` estimates the mean of ``f``."""
+    """Points with weights such that ``Σ w f(x)`` estimates the mean of ``f``.
+
+    Parameters
+    ----------
+    points : Tensor, shape (N, d)
+        In the unit box.
+    weights : Tensor, shape (N,)
+    design : Design
+        The tangent space's basis at the points.
+
+    Examples
+    --------
+    >>> tangent = tn.natural.Linear(tn.Box([(0, 1)]), degree=2).tangent()
+    >>> sample = tn.natural.optimal(tangent, 500, np.random.default_rng(0))
+    >>> sample.rip < 0.5
+    True
+    """
 
     def __init__(self, points: Tensor, weights: Tensor, design: Design) -> None:
         self.points, self.weights, self.design = points, weights, design
@@ -27,6 +43,7 @@ class Sample:
 
     @cached_property
     def christoffel(self) -> Tensor:
+        """The inverse Christoffel function ``K`` at the points."""
         return self.design.christoffel()
 
     @cached_property
@@ -71,13 +88,49 @@ Sampling = Callable[[Tangent, int, np.random.Generator], Sample]
 
 
 def plain(tangent: Tangent, count: int, rng: np.random.Generator) -> Sample:
-    """Draws from the measure itself."""
+    """A sample from the domain's measure, with equal weights.
+
+    Parameters
+    ----------
+    tangent : Tangent
+    count : int
+    rng : numpy.random.Generator
+
+    Returns
+    -------
+    Sample
+
+    Examples
+    --------
+    >>> tangent = tn.natural.Linear(tn.Box([(0, 1)]), degree=2).tangent()
+    >>> sample = tn.natural.plain(tangent, 500, np.random.default_rng(0))
+    >>> len(sample)
+    500
+    """
     points = tangent.model.draw(count, rng)
     return Sample(points, tangent.model.like.new_full((count,), 1 / count), tangent.design(points))
 
 
 def optimal(tangent: Tangent, count: int, rng: np.random.Generator) -> Sample:
-    """Draws from ``K / D`` times the measure, with the weights ``D / K``."""
+    """A sample from ``K / D`` times the measure, with the weights ``D / K``.
+
+    Parameters
+    ----------
+    tangent : Tangent
+    count : int
+    rng : numpy.random.Generator
+
+    Returns
+    -------
+    Sample
+
+    Examples
+    --------
+    >>> tangent = tn.natural.Linear(tn.Box([(0, 1)]), degree=2).tangent()
+    >>> sample = tn.natural.optimal(tangent, 500, np.random.default_rng(0))
+    >>> round(float(sample.weights @ sample.christoffel), 6)
+    3.0
+    """
     return mixed(tangent, count, 0, rng)
 
 

@@ -37,7 +37,7 @@ def shape_of(layout: Any, box: Box) -> Shape:
 
     def numbered(entry: Any) -> Any:
         if isinstance(entry, list | tuple | range) and len(entry):
-            return [numbered(own) for own in entry]
+            return [numbered(child) for child in entry]
         return box.axis(entry)
 
     if not isinstance(layout, list | tuple):
@@ -51,10 +51,21 @@ def shape_of(layout: Any, box: Box) -> Shape:
 
 
 class TensorNetwork(Model):
-    """A tensor train or tree, starting as the constant one.
+    """A tensor train or tree over orthonormal polynomials, starting as the constant one.
 
-    ``layout`` is "train", "tree" for a balanced one, or nested lists of axes. ``rank`` and
-    ``degree`` are those of every node and axis, as far as they can be used.
+    Parameters
+    ----------
+    domain : Box or Parameters
+    layout : "train", "tree" or nested lists of axes
+        "tree" is the balanced one.
+    rank, degree : int
+        Those of every node and axis, as far as they can be used.
+    seed : int
+
+    Examples
+    --------
+    >>> tn.natural.TensorNetwork(tn.Box([(0, 1)] * 2), rank=2, degree=3).tangent().dimension
+    12
     """
 
     def __init__(
@@ -68,7 +79,7 @@ class TensorNetwork(Model):
         self.tree = self.padded(ranks, sizes, np.random.default_rng(seed)).tree
 
     def with_tree(self, tree: Tree) -> TensorNetwork:
-        """The tree must be orthogonal."""
+        """The model with another tree, which must be orthogonal."""
         result = copy(self)
         result.tree, result.like = tree, tree.cores[-1]
         vars(result).pop("axes", None)
@@ -76,15 +87,17 @@ class TensorNetwork(Model):
 
     @cached_property
     def axes(self) -> list[Polynomials]:
+        """The polynomials of each axis."""
         sizes = {axis: len(self.tree.cores[k]) for k, axis in self.tree.shape.leaves.items()}
         return [polynomials(law, sizes[axis]) for axis, law in enumerate(self.box.laws)]
 
     def features(self, unit: Tensor) -> list[Tensor]:
+        """The values of each axis's polynomials at points of the unit box."""
         return [axis(x).contiguous() for axis, x in zip(self.axes, unit.T, strict=True)]
 
     def values(self, unit: Tensor) -> Tensor:
         return torch.cat(
-            [self.tree.bases(self.features(own))[-1].T for own in unit.split(4 * _CHUNK)]
+            [self.tree.bases(self.features(chunk))[-1].T for chunk in unit.split(4 * _CHUNK)]
         )
 
     def tangent(self) -> TreeTangent:
@@ -128,12 +141,12 @@ class TensorNetwork(Model):
         return self.with_tree(Tree(shape, tuple(cores)).orthogonal())
 
     def separated(self, tol: float) -> Separated:
-        """As a train in the order of the axes, after a first axis that numbers the outputs."""
+        """The model as a train in the order of the axes, after one that numbers the outputs."""
         train, order = self.tree.to_train(tol / max(1, self.box.dim) ** 0.5)
         train = permuted(rounded(train, tol), [0, *(1 + np.argsort(order)).tolist()])
         partitions = [polynomials(None, train.modes[0]), *self.axes]
         axes = tuple(range(self.box.dim + 1))
-        return Separated(axes, tuple(own.partition for own in partitions), train)
+        return Separated(axes, tuple(basis.partition for basis in partitions), train)
 
     def __repr__(self) -> str:
         degree = max(axis.size for axis in self.axes) - 1
@@ -149,7 +162,8 @@ class TreeTangent(Tangent):
         self.isometries, self.factors = self.tree.complements
         self.matrices = [core.flatten(0, -2) for core in self.tree.cores]
         self.shapes = [
-            (len(m), own.shape[-1]) for m, own in zip(self.matrices, self.isometries, strict=True)
+            (len(m), isometry.shape[-1])
+            for m, isometry in zip(self.matrices, self.isometries, strict=True)
         ]
         self.sizes = [
             (rows - m.shape[1]) * r for m, (rows, r) in zip(self.matrices, self.shapes, strict=True)
@@ -200,7 +214,18 @@ class TreeTangent(Tangent):
 
 @dataclass(frozen=True)
 class Rounding:
-    """The retraction that rounds a tensor network to relative ``tol``, which adapts its ranks."""
+    """The retraction that rounds a tensor network, and so adapts its ranks.
+
+    Parameters
+    ----------
+    tol : float
+        The relative L2 error of each rounding.
+
+    Examples
+    --------
+    >>> tn.natural.Scheme(retraction=tn.natural.Rounding(1e-6)).retraction
+    Rounding(tol=1e-06)
+    """
 
     tol: float
 
@@ -219,7 +244,7 @@ class _TreeDesign(Design):
         self.tangent, self.shape = tangent, tangent.tree.shape
         self.size = sum(rows * r for rows, r in tangent.shapes)
         features = map(tangent.model.features, unit.split(_CHUNK))
-        self.chunks = [(own, tangent.tree.bases(own)) for own in features]
+        self.chunks = [(chunk, tangent.tree.bases(chunk)) for chunk in features]
 
     def _rows(self, k: int, features: Sequence[Tensor], bases: Sequence[Tensor]) -> Tensor:
         node = self.shape.nodes[k]
@@ -242,8 +267,8 @@ class _TreeDesign(Design):
 
     def adjoint(self, values: Tensor) -> Tensor:
         blocks = [values.new_zeros(shape) for shape in self.tangent.shapes]
-        for (features, bases), own in zip(self.chunks, values.split(_CHUNK), strict=True):
-            falling = {len(blocks) - 1: own.T.contiguous()}
+        for (features, bases), chunk in zip(self.chunks, values.split(_CHUNK), strict=True):
+            falling = {len(blocks) - 1: chunk.T.contiguous()}
             for k, node in reversed(list(enumerate(self.shape.nodes))):
                 above = falling.pop(k)
                 blocks[k].addmm_(self._rows(k, features, bases), above.T)
