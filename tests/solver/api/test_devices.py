@@ -90,6 +90,25 @@ def test_no_global_state_changes_and_results_repeat():
         assert torch.allclose(everything(), first, rtol=1e-6)
 
 
+def test_numpy_may_be_set_to_raise():
+    with np.errstate(all="raise"):
+        assert everything().isfinite().all()
+
+
+def test_inference_mode_gives_the_same_results(tmp_path):
+    def values():
+        u = tn.solve(tn.PDE(BOX, 1 + x * y, nonlinearity=sp.sin), 1, tol=1e-3)
+        tn.save(u, tmp_path / "u")
+        v = tn.evolve(tn.PDE(BOX), tn.load(tmp_path / "u"), 0.1, tol=1e-3).at(0.1)
+        w = tn.learn(tn.PDE(BOX), [x], tol=1e-3)(x) + tn.fit(lambda p: p.sum(1).cos(), BOX, 1e-3)
+        lowest = tn.eigs(tn.PDE(BOX, reaction=x * y), tol=1e-3)[0]
+        return torch.cat([u.grad(POINTS)[0], v(POINTS), w.grad(POINTS)[1], lowest])
+
+    with torch.inference_mode():
+        inferred = values()
+    assert torch.allclose(inferred, values(), rtol=1e-6)
+
+
 def test_no_tensor_is_made_on_the_default_device():
     with torch.device("meta"), OneDevice():
         assert everything("cpu").isfinite().all()

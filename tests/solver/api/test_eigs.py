@@ -127,3 +127,12 @@ def test_a_deep_narrow_well_and_a_singular_one():
     assert tn.eigs(pde, 2)[0].numpy() == pytest.approx([-4 * 35**2, -(35**2)], rel=1e-9)
     with pytest.raises(tn.AccuracyError, match=r"reaction.*singular"):
         tn.eigs(tn.PDE(tn.Box([(0, 80)]), reaction=-2 / x))
+
+
+@pytest.mark.parametrize("dim", [4, pytest.param(8, marks=pytest.mark.slow)])
+def test_a_state_in_a_pocket_of_small_diffusion(dim):
+    """Beside so large a diffusion, the pocket is all but a box with Dirichlet faces."""
+    box = tn.Box([(0, 1)] * dim)
+    inside = sp.And(*(abs(x - 0.25) < 1 / 32 for x in box.x))
+    (value,), _ = tn.eigs(tn.PDE(box, sp.Piecewise((1e-4, inside), (1, True))), tol=1e-2)
+    assert value.item() == pytest.approx(1e-4 * dim * (16 * np.pi) ** 2, rel=1e-2)

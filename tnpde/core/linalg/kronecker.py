@@ -125,9 +125,7 @@ def _eigenpairs(matrix: Tensor, mass: Tensor | None) -> tuple[Tensor, Tensor | N
         shift *= 4
     factor = torch.linalg.cholesky(matrix + 2 * shift * weight)
     root = weight if mass is None else torch.linalg.cholesky(mass)
-    vectors = svd(torch.linalg.solve_triangular(factor, root, upper=False), full_matrices=False)[
-        2
-    ].T
+    vectors = svd(torch.linalg.solve_triangular(factor, root, upper=False))[2].T
     if mass is not None:
         vectors = torch.linalg.solve_triangular(root.T, vectors, upper=True)
     return (vectors * (matrix @ vectors)).sum(0), vectors

@@ -11,7 +11,7 @@ from tnpde.core.spaces import legendre
 from tnpde.core.spaces.box import Face
 from tnpde.core.spaces.features import Combination, Features, legendre_on
 from tnpde.core.spaces.grids import gauss_rule
-from tnpde.core.tensors.rounding import left_singular, svd
+from tnpde.core.tensors.rounding import left_singular, pseudoinverse, svd
 from tnpde.core.tensors.train import on_mode
 
 
@@ -87,7 +87,7 @@ class Basis(Combination):
         damping = (1 - width**2) / (1 + width**2 * self._frequencies)
         layers[: self.free] *= 1 - damping[:, None]
         traces = [self.trace(face) for face in self.constraints.fixed]
-        inverse = layers @ torch.linalg.pinv(torch.cat(traces) @ layers, rtol=1e-10)
+        inverse = layers @ pseudoinverse(torch.cat(traces) @ layers, rtol=1e-10)
         blocks = inverse.split([len(trace) for trace in traces], dim=1)
         return dict(zip(self.constraints.fixed, blocks, strict=True))
 

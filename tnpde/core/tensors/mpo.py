@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tnpde.core.context import check_time
 from tnpde.core.tensors.plans import contract
 from tnpde.core.tensors.train import Train, normalized
 
@@ -199,6 +200,7 @@ def mpo_from_products(
         return states[bond][key], new
 
     def walk(state: slice, span: range, labels: Mapping[int, Hashable]) -> slice:
+        check_time()
         forward = span.step > 0
         for site in span:
             label = labels.get(site)

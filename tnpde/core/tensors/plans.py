@@ -26,6 +26,7 @@ def contract(equation: str, *operands: Tensor) -> Tensor:
     Use it for one site's step and loop over the sites: a planner that is given a whole chain
     takes longer than the contraction, and finds a worse order than the sweep.
     """
+    check_time()
     return plan(equation, *(operand.shape for operand in operands))(*operands, backend="torch")
 
 

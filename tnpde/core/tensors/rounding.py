@@ -7,6 +7,7 @@ import scipy.linalg
 import torch
 from torch import Tensor
 
+from tnpde.core.context import check_time
 from tnpde.core.tensors.plans import shared
 from tnpde.core.tensors.train import Train, normalized
 
@@ -17,11 +18,13 @@ def triangle(matrix: Tensor) -> Tensor:
     """A matrix with the Gramian ``matrix @ matrix.T`` and no more columns than rows."""
     if matrix.shape[-1] <= matrix.shape[-2]:
         return matrix
+    check_time()
     return torch.linalg.qr(matrix.mT, mode="r").R.mT
 
 
 def svd(matrix: Tensor, full_matrices: bool = False) -> tuple[Tensor, Tensor, Tensor]:
     """``U, S, Vh`` as from ``torch.linalg.svd``, for matrices of any condition number."""
+    check_time()
     try:
         # CUDA's default is Jacobi's method, which is meant for well-conditioned matrices.
         return torch.linalg.svd(matrix, full_matrices, driver="gesvd" if matrix.is_cuda else None)
@@ -29,6 +32,12 @@ def svd(matrix: Tensor, full_matrices: bool = False) -> tuple[Tensor, Tensor, Te
         factors = scipy.linalg.svd(matrix.numpy(force=True), full_matrices, lapack_driver="gesvd")
         left, values, right = (torch.from_numpy(factor).to(matrix.device) for factor in factors)
         return left, values, right
+
+
+def pseudoinverse(matrix: Tensor, rtol: float) -> Tensor:
+    """As ``torch.linalg.pinv``, which cannot choose the method of its SVD."""
+    left, values, right = svd(matrix)
+    return right.T * torch.where(values > rtol * values[0], 1 / values, 0) @ left.T
 
 
 def left_singular(matrix: Tensor) -> tuple[Tensor, Tensor]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from tnpde.core.context import check_time
 from tnpde.core.fields.field import Stored
 from tnpde.core.spaces.box import Box
 from tnpde.core.spaces.fem.mesh import Mesh
@@ -55,6 +56,7 @@ class _Matrix:
         self.column = {axis: k for k, axis in enumerate(self.axes)}
 
     def __call__(self, points: np.ndarray, check: bool = True) -> np.ndarray:
+        check_time()
         result = np.zeros((len(points), self.size, self.size))
         for field, scale, (trial,), (test,) in self.terms:
             values = field.sample(points[:, [self.column[axis] for axis in field.axes]], check)

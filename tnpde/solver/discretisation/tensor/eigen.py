@@ -20,6 +20,7 @@ from tnpde.solver.discretisation.protocol import Eigenpairs
 from tnpde.solver.discretisation.tensor.deflation import Deflation, combined
 from tnpde.solver.discretisation.tensor.problem import SeparatedEquation, check_size, too_rough
 from tnpde.solver.discretisation.tensor.product_states import Pairs, by_products
+from tnpde.solver.discretisation.tensor.system import System
 
 _SURROGATE_STEPS = 8  # refinements on the separable part, before the sweeps begin
 
@@ -69,13 +70,16 @@ class EigenSolve:
 
     def _by_sweeps(self) -> Iterator[Attempt[Eigenpairs]]:
         search, functions = Deflation(self.count, self.context), list[Function]()
-        final, guarded, last = self.tol / 4, True, Estimate(math.inf)
+        # An error δ in L2 may cost an eigenvalue δ² times the contrast of the diffusion.
+        final = min(self.tol / 4, math.sqrt(self.tol / self.problem.form.contrast) / 30)
+        guarded, last = True, Estimate(math.inf)
         sweep_tol = max(final, 1e-3)
         while True:
             check_size(self.problem.spaces)
             levels = self.problem.hierarchy.levels(self.problem.spaces)
             guesses = [levels.coarse.guess(u.separated) for u in functions]
             pairs = search(levels.coarse, guesses, sweep_tol, guarded)
+            rough = pairs.values
             padded = (levels.coarse.padded(vector) for vector in pairs.vectors)
             coarse = [levels.fine.free_part(vector.mapped(levels.embeddings)) for vector in padded]
             if not pairs.failure:
@@ -89,6 +93,7 @@ class EigenSolve:
                 raise pairs.failure
             cluster = max(self.tol, sweep_tol / 30) * levels.fine.spectrum.spacing
             difference = self._difference(pairs, coarse, cluster, sweep_tol / 100)
+            difference = max(difference, self._drift(rough, pairs.values, levels.fine))
             # A search goes on past the wanted pairs until those have settled.
             guarded = difference > 1e-2
             floor = 1.01 * self.tol if guarded else 0.0
@@ -120,6 +125,14 @@ class EigenSolve:
         target = Budget(self.tol).discretisation / math.sqrt(count)
         guide = hierarchy.levels(spaces).fine.function(mixture)
         self.problem.spaces = hierarchy.refined(spaces, guide, target)
+
+    def _drift(self, coarse: np.ndarray, fine: np.ndarray, system: System) -> float:
+        """The largest relative change of a wanted eigenvalue from one level to the next. It is an
+        error in energy, which the distance of the vectors does not bound."""
+        spacing = system.spectrum.spacing
+        coarse, fine = np.sort(coarse)[: self.count], np.sort(fine)[: self.count]
+        change = abs(coarse - fine) - 1e-11 * (abs(fine) + spacing)  # less their rounding
+        return float((change / np.maximum(abs(fine), spacing / 100)).max())
 
     def _difference(
         self, fine: Pairs, coarse: Sequence[Train], cluster: float, floor: float

@@ -18,7 +18,7 @@ from tnpde.core.tensors.rounding import rounded
 from tnpde.core.tensors.train import Train
 from tnpde.solver.discretisation.tensor.levels import Levels
 from tnpde.solver.discretisation.tensor.system import System
-from tnpde.solver.discretisation.tensor.wells import bumps, wells
+from tnpde.solver.discretisation.tensor.wells import bumps, traps
 
 
 class Pairs(NamedTuple):
@@ -93,7 +93,7 @@ def ritz_vectors(system: System, count: int) -> list[Train]:
     states in its wells. Sweeps only descend, so they then skip no level that this span shows."""
     work = sum(core.left * core.right for core in system.operator)
     size = max(2 * count, int(np.clip((2e8 / work) ** 0.5, 40, 500)))
-    states = products(system, size)[0].vectors + bumps(system, wells(system.form)[0])
+    states = products(system, size)[0].vectors + bumps(system, traps(system.form))
     basis = Train.stack(states)
     gram, matrix = 1.0, basis.log_weights.new_ones(len(states), len(states), 1, 1)
     for core, mpo_core in zip(basis.cores, system.operator, strict=True):
