@@ -113,3 +113,34 @@ def test_data_that_are_zero_repeated_or_complex():
         tn.fit((points.repeat(10, 1), (1 / (0.2 + points.sum(1))).repeat(10)), square, 1e-4)
     with pytest.raises(TypeError, match="complex"):
         tn.fit((points, np.ones(30) * 1j), square)
+
+
+SQUARE = tn.Box([(0, 1)] * 2)
+
+
+@pytest.mark.parametrize(("width", "tol"), [(1e-4, 1e-3), (1e-8, 1e-2)])
+def test_a_narrow_peak_is_right_or_refused(width, tol):
+    a, b = SQUARE.x[0] - 0.317, SQUARE.x[1] - 0.633
+    target = 1 + sp.sin(a * b) + 5 * sp.exp(-(a**2 + b**2 + a * b) / width)
+    u = tn.fit(target, SQUARE, tol)
+    assert u([[0.317, 0.633]]).item() == pytest.approx(6, rel=0.02)
+    assert u.evaluations and len(u.history)
+    with pytest.raises(tn.AccuracyError, match="narrow peak"):
+        tn.fit(target, SQUARE, tol, method=tn.NaturalGradient(tn.natural.Linear(SQUARE, 6)))
+
+
+def test_a_fit_is_held_to_the_peaks_of_a_callable():
+    assert tn.fit(ridge, CUBE)([[0] * 5]).item() == pytest.approx(1, abs=1e-4)
+    with pytest.raises(tn.AccuracyError, match="narrow peak"):
+        tn.fit(lambda p: 1 + 5 * torch.exp(-1e7 * (p - 0.3).square().sum(1)), SQUARE, 1e-3)
+
+
+@pytest.mark.parametrize("jitter", [0, 1e-4])
+def test_data_on_a_grid_are_judged_between_its_lines(jitter):
+    points = np.array(np.meshgrid(*[np.linspace(0, 1, 21)] * 2)).reshape(2, -1).T
+    points = (points + jitter * np.random.default_rng(0).standard_normal(points.shape)).clip(0, 1)
+    (x, y), (a, b) = points.T, SQUARE.x
+    u = tn.fit((points, np.exp(x * y)), SQUARE, 1e-5)
+    assert sampled_error(u, sp.exp(a * b), SQUARE) < 1e-5
+    with pytest.raises(tn.AccuracyError, match="held-out slices"):
+        tn.fit((points, np.tanh(10 * (x - 0.5)) + y), SQUARE, 1e-3)

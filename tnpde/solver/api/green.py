@@ -144,6 +144,7 @@ class Green:
     def solve(self, source: Field, guess: Field | None = None) -> Function:
         """The solution for a source that is already a ``Field``."""
         bindings, galerkin, box = self._bindings, self._galerkin, self.pde.box
+        galerkin.equation.check_unchanged()
         problem = Problem.stationary(self.pde.equation, source)
         bindings.check_differentiable(problem)
         source, guess = (
@@ -167,6 +168,7 @@ class Green:
 
         @cache
         def derivatives() -> Derivatives:
+            galerkin.equation.check_unchanged(source)
             context = galerkin.context(long=True)
             known = solution or galerkin.solution(source, context, as_field(u, box, "guess"))
             rates = bindings.rates(problem, galerkin.equation.sign)
@@ -179,6 +181,7 @@ class Green:
         galerkin, method = self._galerkin, self.method
 
         def solve(tol: float, context: Context) -> Function:
+            galerkin.equation.check_unchanged(source)
             solver = method.prepare(as_pde(galerkin.equation), tol, galerkin.device, galerkin.seed)
             if not isinstance(solver, Prepared):
                 return solver(source, silent)

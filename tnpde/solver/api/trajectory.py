@@ -97,6 +97,7 @@ class Trajectory:
                 f"t={float(time)} lies outside the trajectory's span (0, {self.t_end})."
             )
         time, propagator = min(float(time), self.t_end), self._propagator
+        self._check_unchanged()
         if self._last is None or self._last[0] != time:
             context = self._context.restarted()
             with context.deadline.enforced():
@@ -108,13 +109,19 @@ class Trajectory:
 
         @cache
         def derivatives() -> Any:
+            self._check_unchanged()
             rates = bindings.rates(problem, sign=1.0)
             return propagator.derivatives(time, rates, self._context.restarted())
 
         return self._last[1].linked([Link(bindings.tensors, derivatives)])
 
+    def _check_unchanged(self) -> None:
+        problem = self._propagator.problem
+        problem.equation.check_unchanged(problem.source, problem.initial)
+
     def _remember(self, time: float, u: Function) -> None:
         def solve(tol: float, context: Context) -> Function:
+            self._check_unchanged()
             problem = self._propagator.problem
             return propagated(problem, time or self.t_end, tol, context).at(time, context)
 

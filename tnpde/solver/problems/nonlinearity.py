@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
-from tnpde.core.fields import expressions
+from tnpde.core.fields import expressions, jumps
 from tnpde.core.fields.field import Expression, Values
 from tnpde.core.spaces.box import TIME, Box
 
@@ -67,6 +67,8 @@ class Nonlinearity:
         pointwise = not any(part.has(unknown) for part in expr.atoms(sp.Integral, sp.Derivative))
         if (expr := expr.xreplace({unknown: U})).has(_Unknown) or not pointwise:
             raise ValueError(_NOT_POINTWISE)
+        if expr.has(sp.I):
+            raise ValueError("nonlinearity is complex; it must be real.")
         return None if expr == 0 else cls(expr)
 
     def substituted(self, values: Values) -> Nonlinearity:
@@ -97,4 +99,4 @@ class Nonlinearity:
         return values
 
     def rate(self, symbol: sp.Symbol) -> Nonlinearity:
-        return Nonlinearity(self.expr.diff(symbol))
+        return Nonlinearity(jumps.derivative(self.expr, symbol))
