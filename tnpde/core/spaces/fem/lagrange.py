@@ -1,4 +1,4 @@
-"""Lagrange elements of any degree on simplices, where scikit-fem has none of its own."""
+"""Lagrange elements of any degree on simplices, where scikit-fem has none of its entity."""
 
 from functools import cache
 from itertools import combinations_with_replacement
@@ -18,14 +18,14 @@ def element(dim: int, degree: int) -> Any:
     reference = getattr(skfem, f"{name}1").refdom
     corners = list(range(dim + 1))
     between = [*reference.edges, *reference.facets] if dim == 3 else []
-    entities = [sorted(own) for own in (*zip(corners), *between, corners)]
+    entities = [sorted(entity) for entity in (*zip(corners), *between, corners)]
     # A node is a multiset of corners. Neighbours list those of a shared entity in the same order.
     lattice = np.array(
         [
-            np.bincount([*own, *more], minlength=dim + 1)
-            for own in entities
-            if len(own) <= degree
-            for more in combinations_with_replacement(own, degree - len(own))
+            np.bincount([*entity, *more], minlength=dim + 1)
+            for entity in entities
+            if len(entity) <= degree
+            for more in combinations_with_replacement(entity, degree - len(entity))
         ]
     )
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tnpde.core.spaces.features import Features
-from tnpde.core.spaces.fem.cells import Cells, mapped_rule
+from tnpde.core.spaces.fem.cells import Cells, mapped_rule, simplex_rule
 from tnpde.core.tensors.rounding import triangle
 
 _CHUNK = 2**21  # entries of values at a time
@@ -19,7 +19,7 @@ _CHUNK = 2**21  # entries of values at a time
 
 @cache
 def exponents(dim: int, degree: int) -> np.ndarray:
-    return np.array([own for own in product(range(degree + 1), repeat=dim) if sum(own) <= degree])
+    return np.array([row for row in product(range(degree + 1), repeat=dim) if sum(row) <= degree])
 
 
 def monomials(local: Tensor, degree: int) -> Tensor:
@@ -28,8 +28,8 @@ def monomials(local: Tensor, degree: int) -> Tensor:
     for _ in range(degree):
         powers.append(powers[-1] * (local - 1 / (local.shape[1] + 1)))
     table, result = torch.stack(powers, 2), local.new_ones(1)
-    for axis, own in enumerate(exponents(local.shape[1], degree).T):
-        result = result * table[:, axis, own.tolist()]
+    for axis, orders in enumerate(exponents(local.shape[1], degree).T):
+        result = result * table[:, axis, orders.tolist()]
     return result
 
 
@@ -67,6 +67,14 @@ class Patches(OnMesh):
     def __init__(self, cells: Cells, degree: int, table: Tensor) -> None:
         self.meshes, self.degree, self.table = (cells,), degree, table
         self.dim, self.size = cells.dim, table.shape[2]
+
+    def _sampled(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """The same cell by cell, so that no node has to be located."""
+        local, weights = map(torch.from_numpy, simplex_rule(self.dim, self.degree + 1))
+        basis, volumes = monomials(local, self.degree), torch.from_numpy(self.meshes[0].volumes)
+        count = 1 + max(self.size, _CHUNK // self.size) // len(local)
+        for table, sizes in zip(self.table.split(count), volumes.split(count), strict=True):
+            yield (sizes[:, None] * weights).flatten(), (basis @ table.cpu()).flatten(0, 1)
 
     def values(self, x: Tensor) -> Tensor:
         (cells,) = self.meshes

@@ -1,73 +1,83 @@
 """A PDE in a space of all its spatial axes: one sparse system for each value of the parameters."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
 from scipy.sparse.csgraph import connected_components
-from scipy.sparse.linalg import splu
 
 from tnpde.core.fields.field import Field
-from tnpde.core.limits import AccuracyError
-from tnpde.solver.discretisation.fem.elements import INSIDE, FiniteElements, Space
-from tnpde.solver.discretisation.protocol import RESONANCE
+from tnpde.core.spaces.laws import quantiles
+from tnpde.solver.discretisation.fem.elements import INSIDE, LagrangeSpace, Region, SampledSpace
+from tnpde.solver.discretisation.fem.factors import Factoriser, Factors, QuadratureForm, SampledTerm
 from tnpde.solver.problems.equation import Equation
 from tnpde.solver.problems.terms import FormTerm
 
 
 class Integral(NamedTuple):
-    """The parts that share a field and a region."""
+    """The terms that share a field and a region."""
 
     field: Field
     region: Any
-    parts: Sequence[FormTerm]
+    terms: Sequence[FormTerm]
+
+    @property
+    def is_diffusion(self) -> bool:
+        """Whether the field is on the diagonal of the diffusion."""
+        return any(term.test and term.test == term.trial for term in self.terms)
 
 
-def factorised(matrix: Any) -> Callable[[np.ndarray], np.ndarray]:
-    """The inverse of a sparse matrix with a symmetric pattern."""
-    try:
-        options = {"SymmetricMode": True}
-        return splu(matrix.tocsc(), "MMD_AT_PLUS_A", diag_pivot_thresh=1e-3, options=options).solve
-    except RuntimeError:
-        raise AccuracyError(f"The discrete equations are singular: {RESONANCE}.") from None
+def integrals(equation: Equation, source: Field | None = None) -> list[list[Integral]]:
+    """The integrals of the matrix, those of the right side, and those of the Dirichlet data."""
+    by_field: dict[Any, list[FormTerm]] = {}
+    for term in equation.terms:
+        by_field.setdefault(term.field.key, []).append(term)
+    boundary = equation.boundary
+    transfers, loads, values = (
+        [Integral(field, name, [FormTerm(field)]) for field, names in role for name in names]
+        for role in (boundary.transfers, boundary.fluxes, boundary.values)
+    )
+    if source is not None and not source.is_zero:
+        loads.append(Integral(source, INSIDE, [FormTerm(source, equation.sign)]))
+    forms = [Integral(terms[0].field, INSIDE, terms) for terms in by_field.values()]
+    return [forms + transfers, loads, values]
 
 
 class Discrete:
-    """``forms`` make the matrix, ``loads`` the right side, and ``values`` the Dirichlet data."""
+    """An equation in one space. Its methods take rows ``y`` of the other axes, in the unit box.
 
-    def __init__(self, equation: Equation, source: Field, space: Space) -> None:
-        self.equation, self.space, boundary = equation, space, equation.boundary
-        by_field: dict[Any, list[FormTerm]] = {}
-        for part in equation.terms:
-            by_field.setdefault(part.field.key, []).append(part)
-        self.forms = [Integral(parts[0].field, INSIDE, parts) for parts in by_field.values()]
-        transfers, self.loads, self.values = (
-            [Integral(field, name, [FormTerm(field)]) for field, names in role for name in names]
-            for role in (boundary.transfers, boundary.fluxes, boundary.values)
-        )
-        self.forms += transfers
-        self.loads += [Integral(source, INSIDE, [FormTerm(source, equation.sign)])] * (
-            not source.is_zero
-        )
+    Attributes
+    ----------
+    forms, loads, values : list of Integral
+        They make the matrix, the right side and the Dirichlet data.
+    rounding : float
+        The largest relative rounding error of ``solve`` so far.
+    excess : (float, float)
+        Where constants solve the homogeneous problem, the most by which a source was too large to
+        have a solution: relative to its size, and as a constant.
+    """
+
+    def __init__(
+        self, equation: Equation, source: Field | None, space: SampledSpace, factoriser: Factoriser
+    ) -> None:
+        self.equation, self.space, self.factoriser = equation, space, factoriser
+        self.forms, self.loads, self.values = integrals(equation, source)
         self.fixed = np.zeros(space.size, bool)
-        for name in boundary.fixed:
+        for name in equation.boundary.fixed:
             self.fixed |= abs(space.region(name).jets[()]).max(0).toarray().ravel() > 1e-9
         self.free = np.flatnonzero(~self.fixed)
-        unanchored = all(part.trial for form in self.forms for part in form.parts)
+        unanchored = all(term.trial for form in self.forms for term in form.terms)
         self.constant_null_space = unanchored and not self.fixed.any()
-        if (
-            unanchored
-            and equation.stationary
-            and not equation.box.timed
-            and isinstance(space, FiniteElements)
-        ):
+        inverted = equation.stationary and not equation.box.timed
+        if unanchored and inverted and isinstance(space, LagrangeSpace):
             self._check_pieces(space)
-        self.excess = (0.0, 0.0)  # of a floating problem's source: relative, and as a constant
+        self.rounding, self.excess = 0.0, (0.0, 0.0)
+        self._steady: dict[Any, np.ndarray] = {}
 
-    def _check_pieces(self, space: FiniteElements) -> None:
-        """Of several pieces of a mesh, each needs its own Dirichlet data."""
+    def _check_pieces(self, space: LagrangeSpace) -> None:
+        """Each of several pieces of a mesh needs Dirichlet data."""
         firsts = space.dofs[:, :1].repeat(space.dofs.shape[1])
         links = np.ones(len(firsts)), (firsts, space.dofs.ravel())
         count, pieces = connected_components(scipy.sparse.csr_array(links, (space.size,) * 2))
@@ -77,97 +87,119 @@ class Discrete:
                 f"Give each a Dirichlet condition, or merge the vertices that they should share."
             )
 
-    def sample(self, integral: Integral, y: np.ndarray, rows: Any = slice(None)) -> np.ndarray:
-        """The field at its region's nodes, as ``(nodes, len(y))``. ``y`` holds the other axes."""
-        nodes, axes = self.space.region(integral.region).nodes[rows], list(integral.field.axes)
-        points = np.c_[np.repeat(nodes, len(y), 0), np.tile(y, (len(nodes), 1))]
-        return integral.field.sample(points[:, axes]).reshape(len(nodes), len(y))
+    def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Random values ``(count, p)`` of the parameters."""
+        box = self.equation.box
+        return quantiles(box.laws_of(box.random), rng.random((count, len(box.random))))
 
-    def matrix(self, form: Integral, values: np.ndarray) -> Any:
-        region = self.space.region(form.region)
-        return sum(
-            region.matrix(scale * values, trial, test) for _, scale, trial, test in form.parts
-        )
+    def varies(self, integral: Integral) -> bool:
+        """Whether the field depends on more than space."""
+        return max(integral.field.axes, default=0) >= len(self.equation.box.space)
+
+    def sample(self, integral: Integral, y: np.ndarray, rows: Any = slice(None)) -> np.ndarray:
+        """The field at its region's nodes, as ``(nodes, len(y))``."""
+        nodes, field = self.space.region(integral.region).nodes, integral.field
+        if self.varies(integral):
+            nodes = nodes[rows]
+            points = np.c_[np.repeat(nodes, len(y), 0), np.tile(y, (len(nodes), 1))]
+            return field.sample(points[:, list(field.axes)]).reshape(len(nodes), len(y))
+        if (key := (field.key, integral.region)) not in self._steady:
+            self._steady[key] = field.sample(nodes[:, list(field.axes)])[:, None]
+        values = self._steady[key][rows]
+        return np.broadcast_to(values, (len(values), len(y)))
 
     def applied(self, form: Integral, modes: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        """``matrix(form, mode) @ columns`` for each column of ``modes``, without the matrices."""
+        """The form times the columns, with each column of ``modes`` in place of its field."""
         region = self.space.region(form.region)
         result = np.zeros((modes.shape[1], *columns.shape))
-        for _, scale, trial, test in form.parts:
+        for _, scale, trial, test in form.terms:
             at_nodes = (region.jets[trial] @ columns) * (scale * region.weights[:, None])
-            for own, mode in zip(result, modes.T, strict=True):
-                own += region.jets[test].T @ (at_nodes * mode[:, None])
+            for product, mode in zip(result, modes.T, strict=True):
+                product += region.jets[test].T @ (at_nodes * mode[:, None])
         return result
 
     def vectors(self, load: Integral, values: np.ndarray) -> np.ndarray:
-        region = self.space.region(load.region)
-        return region.jets[()].T @ (values * region.weights[:, None]) * load.parts[0].scale
+        return self.space.region(load.region).moments(values) * load.terms[0].scale
 
-    def total(self, integrals: Sequence[Integral], y: np.ndarray) -> np.ndarray:
-        parts = (self.vectors(own, self.sample(own, y)) for own in integrals)
+    def total(self, loads: Sequence[Integral], y: np.ndarray) -> np.ndarray:
+        parts = (self.vectors(f, self.sample(f, y if self.varies(f) else y[:1])) for f in loads)
         return sum(parts, np.zeros((self.space.size, len(y))))
 
-    def operator(self, y: np.ndarray) -> Any:
-        """The mean of the matrices at some values of the parameters."""
-        total: Any = sum(self.matrix(form, self.sample(form, y).mean(1)) for form in self.forms)
-        return total.tocsr()
+    def form(self, y: np.ndarray) -> QuadratureForm:
+        """The operator, with a column of values for each row of ``y`` where those differ."""
+        terms = []
+        for form in self.forms:
+            region = self.space.region(form.region)
+            values = self.sample(form, y if self.varies(form) else y[:1])
+            terms += [SampledTerm(region, t.scale * values, t.trial, t.test) for t in form.terms]
+        return QuadratureForm(tuple(terms))
 
     @cached_property
-    def _trace_inverse(self) -> Callable[[np.ndarray], np.ndarray]:
+    def _trace_factors(self) -> Any:
         mass: Any = sum(self.space.region(name).matrix() for name in self.equation.boundary.fixed)
-        return factorised(mass.tocsr()[self.fixed][:, self.fixed])
+        return self.factoriser.lu(mass.tocsr()[self.fixed][:, self.fixed])
 
     def traces(self, moments: np.ndarray) -> np.ndarray:
         """The L2 projections of Dirichlet data on the boundary, from their ``vectors``."""
         result = np.zeros_like(moments)
         if moments.any():
-            result[self.fixed] = self._trace_inverse(moments[self.fixed])
+            result[self.fixed] = self._trace_factors.solve(moments[self.fixed])
         return result
 
-    @cached_property
-    def integrals(self) -> np.ndarray:
-        inside = self.space.region()
-        return inside.jets[()].T @ inside.weights
-
-    def inverse(
-        self, matrix: Any, constant_null_space: bool | None = None
-    ) -> Callable[..., np.ndarray]:
-        """The map from loads, and from functions with the Dirichlet data, to solutions. Those of
-        a floating problem have zero mean, and what of a load has no solution is noted."""
-        if not (self.constant_null_space if constant_null_space is None else constant_null_space):
-            solve = factorised(matrix[self.free][:, self.free])
-
-            def constrained(loads: np.ndarray, traces: np.ndarray | None = None) -> np.ndarray:
-                result = np.zeros_like(loads) if traces is None else traces.copy()
-                result[self.free] += solve((loads - matrix @ result)[self.free])
-                return result
-
-            return constrained
-        # A spring holds the first vertex. Of the solutions for the load and for a constant
-        # source, one combination leaves the spring slack.
-        spring = scipy.sparse.csr_array(([matrix[0, 0]], ([0], [0])), matrix.shape)
-        solve = factorised(matrix + spring)
-        uniform, ones = solve(np.c_[self.integrals, spring[:, [0]].toarray()]).T[:, :, None]
-
-        def centred(loads: np.ndarray, traces: np.ndarray | None = None) -> np.ndarray:
-            held = solve(loads)
-            excess = held[0] / uniform[0]
-            sizes = abs(loads).sum(0) / abs(self.integrals).sum() + 1e-300
-            self.excess = max(self.excess, *zip(abs(excess) / sizes, excess, strict=True))
-            result = held - uniform * excess
-            return result - ones * (self.integrals @ result) / (self.integrals @ ones)
-
-        return centred
+    def solution(self, inverse: "Inverse", y: np.ndarray) -> np.ndarray:
+        """The solutions for the data at ``y``, with an operator that is inverted already."""
+        loads = self.total(self.loads, y)
+        columns = inverse(loads, self.traces(self.total(self.values, y)))
+        self.rounding = max(self.rounding, inverse.factors.error)
+        self.excess = max(self.excess, inverse.excess)
+        return columns
 
     def solve(self, y: np.ndarray) -> np.ndarray:
         """The coefficients ``(size, len(y))`` of the solutions."""
-        random = any(
-            max(form.field.axes, default=0) >= len(self.equation.box.space) for form in self.forms
-        )
-        columns = []
-        for some in y[:, None] if random else [y]:
-            traces = self.traces(self.total(self.values, some))
-            columns.append(
-                self.inverse(self.operator(some[:1]))(self.total(self.loads, some), traces)
-            )
-        return np.concatenate(columns, 1)
+        groups = y[:, None] if any(map(self.varies, self.forms)) else [y]
+        return np.hstack([self.solution(Inverse(self, self.form(g[:1])), g) for g in groups])
+
+
+class Inverse:
+    """The map from loads, and from functions with the Dirichlet data, to solutions.
+
+    Where constants solve the homogeneous problem, solutions have zero mean. A spring then holds
+    the first vertex, and of the solutions for the load and for a constant source, one combination
+    leaves the spring slack. That constant is the ``excess`` of the last loads.
+    """
+
+    def __init__(self, discrete: Discrete, form: QuadratureForm) -> None:
+        self.form, self.matrix, self.free = form, form.assembled().tocsr(), discrete.free
+        self.centred, self.excess, matrix = discrete.constant_null_space, (0.0, 0.0), self.matrix
+        if self.centred:
+            first = scipy.sparse.csr_array(([1.0], ([0], [0])), (1, matrix.shape[0]))
+            spring = Region(np.empty((1, 0)), np.array([matrix[0, 0]]), {(): first})
+            form, matrix = form.plus(spring, 1.0), matrix + spring.matrix()
+        self.factors = Factors(form, matrix, self.free, discrete.factoriser)
+        if self.centred:
+            self._volumes = discrete.space.region().moments(np.ones((1, 1)))
+            loads = np.c_[self._volumes, spring.moments(np.ones((1, 1)))]
+            self._uniform, constant = self.factors.solve(loads).T[:, :, None]
+            self._constant = constant / (self._volumes.T @ constant)
+
+    def __call__(self, loads: np.ndarray, traces: np.ndarray | None = None) -> np.ndarray:
+        if not self.centred:
+            result = np.zeros_like(loads) if traces is None else traces.copy()
+            loads = loads - self.form @ result if result.any() else loads
+            result[self.free] += self.factors.solve(loads[self.free])
+            return result
+        held = self.factors.solve(loads)
+        excess = held[0] / self._uniform[0]
+        sizes = abs(loads).sum(0) / abs(self._volumes).sum() + 1e-300
+        self.excess = max(zip(abs(excess) / sizes, excess, strict=True), default=(0.0, 0.0))
+        result = held - self._uniform * excess
+        return result - self._constant * (self._volumes.T @ result)
+
+    def transposed(self, loads: np.ndarray) -> np.ndarray:
+        """The transpose of the map from loads to solutions."""
+        if self.centred:
+            loads = loads - self._volumes * (self._constant.T @ loads)
+            loads[:1] -= self._uniform.T @ loads / self._uniform[0]
+        result = np.zeros_like(loads)
+        result[self.free] = self.factors.solve(loads[self.free], transposed=True)
+        return result

@@ -12,6 +12,7 @@ import numpy as np
 import scipy.sparse
 import torch
 
+from tnpde.core.context import check_time
 from tnpde.core.functions.function import Function
 from tnpde.core.functions.on_mesh import MeshFunction
 from tnpde.core.functions.separated import Separated
@@ -38,6 +39,7 @@ class Region(NamedTuple):
     jets: dict[Derivative, Any]
 
     def matrix(self, values: Any = 1.0, trial: Derivative = (), test: Derivative = ()) -> Any:
+        check_time()
         left, right = self.jets[test], self.jets[trial]
         if 20 * left.nnz > math.prod(left.shape):  # of few elements and high degree
             left, right = left.toarray(), right.toarray()
@@ -45,12 +47,18 @@ class Region(NamedTuple):
             left.T @ (scipy.sparse.diags_array(self.weights * values) @ right)
         )
 
+    def moments(self, values: np.ndarray, test: Derivative = ()) -> np.ndarray:
+        """The integrals of columns of values against each basis function, or its derivative."""
+        return self.jets[test].T @ (self.weights[:, None] * values)
+
     def squares(self, columns: np.ndarray) -> float:
         """The sum of the squared L2 norms of functions with these coefficients."""
         return float(self.weights @ np.square(self.jets[()] @ columns).sum(1))
 
 
-class Space(ABC):
+class SampledSpace(ABC):
+    """A space of functions of all the axes of space, as a quadrature on each region."""
+
     size: int
 
     def __init__(self) -> None:
@@ -62,6 +70,10 @@ class Space(ABC):
             self._regions[name] = self._region(name)
         return self._regions[name]
 
+    @cached_property
+    def mass(self) -> Any:
+        return self.region().matrix()
+
     @abstractmethod
     def _region(self, name: Any) -> Region: ...
 
@@ -70,7 +82,7 @@ class Space(ABC):
         """The functions with the coefficients ``columns``, combined by axis zero of ``weights``."""
 
 
-class FiniteElements(Space):
+class LagrangeSpace(SampledSpace):
     """scikit-fem's Lagrange elements of one degree."""
 
     def __init__(self, mesh: Mesh, degree: int) -> None:
@@ -87,43 +99,75 @@ class FiniteElements(Space):
         shapes = [self.element.lbasis(local.T, k) for k in range(self.dofs.shape[1])]
         ones = np.ones(len(local))
         values = np.array([value * ones for value, _ in shapes]).T
-        return values, np.array([[own * ones for own in slopes] for _, slopes in shapes]).T
+        return values, np.array([[slope * ones for slope in slopes] for _, slopes in shapes]).T
 
     def at(
         self, cells: np.ndarray, local: np.ndarray, slopes: bool = True
     ) -> dict[Derivative, Any]:
-        """The jets at reference coordinates in the given cells."""
-        values, gradients = self._reference(local)
-        blocks: dict[Derivative, np.ndarray] = {(): values}
-        if slopes:
-            physical = self.mesh.cells.inverses[cells] / self.mesh.box.lengths[:, None] @ gradients
-            blocks |= {(axis,): block for axis, block in enumerate(physical.swapaxes(0, 1))}
-        starts = np.arange(len(cells) + 1) * self.dofs.shape[1]
-        pattern, shape = (self.dofs[cells].ravel(), starts), (len(cells), self.size)
+        """The jets in some cells, at reference coordinates ``(len(cells), q, d)``, or at
+        ``(1, q, d)`` that all the cells share."""
+        values, gradients = (
+            jet.reshape(*local.shape[:2], *jet.shape[1:])
+            for jet in self._reference(local.reshape(-1, self.mesh.dim))
+        )
+        shape = len(cells), *values.shape[1:]
+        blocks: dict[Derivative, np.ndarray] = {(): np.broadcast_to(values, shape)}
+        for axis in range(self.mesh.dim * slopes):
+            rows = self.mesh.cells.inverses[cells, axis] / self.mesh.box.lengths[axis]
+            blocks[axis,] = (rows[:, None, None] @ gradients)[:, :, 0]
+        columns = np.repeat(self.dofs[cells].astype(np.int32), shape[1], 0)
+        pattern = columns.ravel(), np.arange(len(columns) + 1, dtype=np.int32) * shape[2]
         return {
-            key: scipy.sparse.csr_array((block.ravel(), *pattern), shape, copy=True)
+            key: scipy.sparse.csr_array(
+                (block.ravel(), *pattern), (len(columns), self.size), copy=True
+            )
             for key, block in blocks.items()
         }
 
+    def simplices(self, name: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The corners of a region's cells or facets, and the cell that holds each."""
+        mesh = self.mesh
+        if name == INSIDE:
+            return mesh.cells.corners, np.arange(len(mesh.cells))
+        facets = mesh.facets(name)
+        return mesh.unit[mesh.skfem.facets.T[facets]], mesh.skfem.f2t[0, facets]
+
     def _region(self, name: Any) -> Region:
-        mesh, count = self.mesh, self.degree + 1
-        if name == INSIDE:
-            corners, owners = mesh.cells.corners, np.arange(len(mesh.cells))
-        else:
-            facets = mesh.facets(name)
-            corners, owners = mesh.unit[mesh.skfem.facets.T[facets]], mesh.skfem.f2t[0, facets]
-        nodes = mapped_rule(corners, count)[0]
+        check_time()
+        mesh, count, (corners, cells) = self.mesh, self.degree + 1, self.simplices(name)
+        nodes = mapped_rule(corners, count)[0].reshape(-1, mesh.dim)
         weights = mapped_rule(corners * mesh.box.lengths, count)[1].ravel()
-        cells, nodes = np.repeat(owners, nodes.shape[1]), nodes.reshape(-1, mesh.dim)
         if name == INSIDE:
-            local = np.tile(simplex_rule(mesh.dim, count)[0], (len(owners), 1))
+            local = simplex_rule(mesh.dim, count)[0][None]
         else:  # in a tiny cell, rounding would lift a node off its facet
             reference = np.r_[np.zeros((1, mesh.dim)), np.eye(mesh.dim)]
-            which = (
-                mesh.skfem.facets.T[facets][:, :, None] == mesh.skfem.t.T[owners][:, None]
-            ).argmax(2)
-            local = mapped_rule(reference[which], count)[0].reshape(-1, mesh.dim)
+            vertices = mesh.skfem.facets.T[mesh.facets(name)]
+            which = (vertices[:, :, None] == mesh.skfem.t.T[cells][:, None]).argmax(2)
+            local = mapped_rule(reference[which], count)[0]
         return Region(nodes, weights, self.at(cells, local, slopes=name == INSIDE))
+
+    def _gathered(self, blocks: np.ndarray, columns: np.ndarray, count: int) -> Any:
+        """The matrix that takes each coefficient from one of its cells. There it is a row of
+        ``blocks`` times that cell's ``columns``, of which there are ``count`` in all."""
+        cells, rows = np.divmod(np.unique(self.dofs, return_index=True)[1], self.dofs.shape[1])
+        starts = np.arange(self.size + 1) * columns.shape[1]
+        entries = blocks[rows].ravel(), columns[cells].ravel(), starts
+        return scipy.sparse.csr_array(entries, (self.size, count))
+
+    @cached_property
+    def _fit(self) -> np.ndarray:
+        """The least squares map from values at a cell's nodes to its coefficients."""
+        return np.linalg.pinv(self._reference(simplex_rule(self.mesh.dim, self.degree + 1)[0])[0])
+
+    def interpolated(self, values: np.ndarray) -> np.ndarray:
+        """The coefficients of continuous functions, from their values at the inside nodes."""
+        nodes = np.arange(len(values)).reshape(len(self.dofs), -1)
+        return self._gathered(self._fit, nodes, len(values)) @ values
+
+    def embedding(self, poorer: LagrangeSpace) -> Any:
+        """The matrix from the coefficients of a lower degree on the same mesh to this space's."""
+        block = self._fit @ poorer._reference(simplex_rule(self.mesh.dim, self.degree + 1)[0])[0]
+        return self._gathered(block * (abs(block) > 1e-12), poorer.dofs, poorer.size)
 
     @cached_property
     def _monomials(self) -> np.ndarray:
@@ -137,7 +181,7 @@ class FiniteElements(Space):
         return MeshFunction.over(box, Patches(self.mesh.cells, self.degree, table), weights)
 
 
-class ProductSpace(Space):
+class ProductSpace(SampledSpace):
     """On a box, the product of each axis's continuous piecewise polynomials."""
 
     def __init__(self, box: Box, partitions: Sequence[Partition], periodic: set[int]) -> None:
@@ -160,13 +204,13 @@ class ProductSpace(Space):
                 nodes, weights = np.array([float(name.side)]), np.array([1 / length])
             x = torch.from_numpy(nodes)
             both = [legendre.evaluate(part, x, k).numpy() @ basis / length**k for k in (0, 1)]
-            jets.append([scipy.sparse.csr_array(own * (abs(own) > 1e-13)) for own in both])
+            jets.append([scipy.sparse.csr_array(jet * (abs(jet) > 1e-13)) for jet in both])
             rules.append((nodes, weights * length))
-        grids = [np.stack(np.meshgrid(*own, indexing="ij"), -1) for own in zip(*rules, strict=True)]
+        grids = [np.stack(np.meshgrid(*lines, indexing="ij"), -1) for lines in zip(*rules, strict=True)]
         nodes, weights = (grid.reshape(-1, len(rules)) for grid in grids)
         keys: list[Derivative] = [(), *((axis,) for axis in range(len(rules)) if name == INSIDE)]
         products = (
-            reduce(scipy.sparse.kron, (own[axis in key] for axis, own in enumerate(jets)))
+            reduce(scipy.sparse.kron, (jet[axis in key] for axis, jet in enumerate(jets)))
             for key in keys
         )
         return Region(

@@ -4,24 +4,33 @@ Two spaces that both miss a feature would agree on a solution without it. And at
 cell, a higher degree gains so little that their distance says nothing of the error.
 """
 
-from collections.abc import Iterable, Sequence
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from tnpde.core.fields.field import Field
+from tnpde.core.context import check_time
+from tnpde.core.fields.field import Expression, Slope
 from tnpde.core.spaces.fem.cuts import Level, edges
 from tnpde.core.spaces.fem.mesh import Mesh
+from tnpde.solver.discretisation.fem.discrete import Integral
+from tnpde.solver.discretisation.fem.layers import Layer, arguments, level, resolved_layers, widths
+from tnpde.solver.discretisation.fem.probes import Probe
 
-_FIRST_CELLS = 200  # so that the first quadrature is a fair sample of the fields
-_MOST_CELLS = 40_000  # that an interface alone may ask for, in two dimensions
+_FIRST_CELLS = 10, 200, 200  # so that the first quadrature is a fair sample of the fields
+_MOST_CELLS = 40_000, 40_000, 5_000  # that an interface alone may ask for
+_MOST_LEVELS = 24  # on each side of a layer
+THINNEST_CUT = 1e-7  # the width of a cell that is split no more for the sake of an interface
 
 
-class Fitted(NamedTuple):
+class FittedMesh(NamedTuple):
     """A mesh that is cut along the interfaces, and for each cell the one that it came from. For
     each of those, ``doubts`` say whether it may hide an interface, and ``errors`` how far a jump
-    strays from its cut, against the jump's radius of curvature."""
+    strays from its cut, against the jump's radius of curvature, or a layer from its cells."""
 
     mesh: Mesh
     parents: np.ndarray
@@ -29,79 +38,100 @@ class Fitted(NamedTuple):
     errors: np.ndarray
 
 
-def widths(mesh: Mesh) -> np.ndarray:
-    return mesh.cells.volumes ** (1 / mesh.dim)
-
-
 def _lengths(mesh: Mesh) -> np.ndarray:
-    """Those of each cell's edges."""
+    """The lengths of each cell's edges."""
     return np.linalg.norm(np.diff(edges(mesh.cells.corners), axis=2)[:, :, 0], axis=2)
 
 
-def _level(field: Field, unit: np.ndarray) -> np.ndarray:
-    return np.nan_to_num(field.sample(unit[:, list(field.axes)], check=False), posinf=0, neginf=0)
-
-
-def _sampled(mesh: Mesh, level: Level) -> tuple[np.ndarray, np.ndarray]:
-    """A level at each cell's corners, and at the middles of its edges."""
+def _sampled(mesh: Mesh, switch: Level) -> tuple[np.ndarray, np.ndarray]:
+    """A switch at each cell's corners, and at the middles of its edges."""
     middles = edges(mesh.cells.corners).mean(2)
-    return level(mesh.unit)[mesh.skfem.t.T], level(middles.reshape(-1, mesh.dim)).reshape(
+    return switch(mesh.unit)[mesh.skfem.t.T], switch(middles.reshape(-1, mesh.dim)).reshape(
         middles.shape[:2]
     )
 
 
+@dataclass(frozen=True)
 class Interfaces:
-    def __init__(self, fields: Iterable[Field]) -> None:
-        self.fields: Sequence[Field] = list(fields)
-        switches = [switch for field in self.fields for switch in field.switches()]
-        jumping = {own.key for own, jumps in switches if jumps}
-        distinct = {own.key: own for own, _ in switches}
-        self._levels = [(partial(_level, own), key in jumping) for key, own in distinct.items()]
+    """What is known of some fields' features.
 
-    def fitted(self, base: Mesh) -> Fitted:
+    Attributes
+    ----------
+    switches : dict
+        The functions at whose zeros a field kinks, and whether it jumps there.
+    layers : tuple of Layer
+    probes : tuple of Probe
+        For callables, and for features that move with time or with the parameters.
+    """
+
+    switches: Mapping[Hashable, tuple[Level, bool]] = field(default_factory=dict)
+    layers: tuple[Layer, ...] = ()
+    probes: tuple[Probe, ...] = ()
+
+    def seeing(self, mesh: Mesh, data: Iterable[Integral], tol: float) -> tuple[Interfaces, Mesh]:
+        """These features and those of more fields; and the mesh, refined until its quadrature sees
+        their peaks and its cuts follow their jumps and layers to ``tol``."""
+        while len(mesh.cells) < _FIRST_CELLS[mesh.dim - 1]:
+            mesh = mesh.refined()
+        switches, probes = dict(self.switches), list(self.probes)
+        layers, space = {layer.argument.key: layer for layer in self.layers}, set(mesh.x)
+        for integral in data:
+            given = integral.field.field if isinstance(integral.field, Slope) else integral.field
+            for switch, jumps in given.switches():
+                jumps |= switch.key in switches and switches[switch.key][1]
+                switches[switch.key] = partial(level, switch), jumps
+            mesh, found = resolved_layers(mesh, given, integral.is_diffusion, tol)
+            layers = {layer.argument.key: layer for layer in found} | layers
+            symbols = (argument.free_symbols for argument in arguments(given))
+            if not isinstance(given, Expression) or any(s & space and s - space for s in symbols):
+                probes.append(Probe.first(integral))
+        result = Interfaces(switches, tuple(layers.values()), tuple(probes))
+        while (switches or layers) and len(mesh.cells) < _MOST_CELLS[mesh.dim - 1]:
+            fitted = result.fitted(mesh)
+            marked = (fitted.doubts | (fitted.errors > tol)) & (widths(mesh) > THINNEST_CUT)
+            if not marked.any() or len(fitted.mesh.cells) > 2 * _MOST_CELLS[mesh.dim - 1]:
+                break
+            mesh = mesh.refined(np.flatnonzero(marked))
+        return result, mesh
+
+    def denser(self, mesh: Mesh, indicator: np.ndarray) -> Interfaces:
+        """The same, with more level sets in any layer that holds much of an error indicator.
+        Splitting cells makes those of a layer shorter, but no thinner."""
+        return replace(
+            self,
+            layers=tuple(
+                replace(layer, count=min(layer.count * 3 // 2 + 1, max(layer.count, _MOST_LEVELS)))
+                if indicator[layer.holds(mesh)].sum() > indicator.sum() / 2
+                else layer
+                for layer in self.layers
+            ),
+        )
+
+    def fitted(self, base: Mesh) -> FittedMesh:
         mesh, parents = base, np.arange(len(base.cells))
         doubts, errors = np.zeros(len(parents), bool), np.zeros(len(parents))
-        for level, jumps in self._levels:
+        for switch, jumps in self.switches.values():
+            check_time()
             if jumps:
-                corners, middles = _sampled(mesh, level)
+                corners, middles = _sampled(mesh, switch)
                 bends, both = abs(middles - edges(corners).mean(2)).max(1), np.c_[corners, middles]
                 near = (both.min(1) < 2 * bends) & (both.max(1) > -2 * bends)
                 doubts[parents[near & (bends > np.ptp(both, axis=1) / 8)]] = True
-            mesh, cut_from = mesh.cut(level)
+            mesh, cut_from = mesh.cut(switch)
             parents = parents[cut_from]
             if jumps:
-                corners, middles = _sampled(mesh, level)
+                corners, middles = _sampled(mesh, switch)
                 beyond = (-np.sign(corners.sum(1))[:, None] * middles).clip(min=0)
-                slopes = np.ptp(np.c_[_sampled(base, level)], axis=1) / _lengths(base).max(1)
+                slopes = np.ptp(np.c_[_sampled(base, switch)], axis=1) / _lengths(base).max(1)
                 sagittas = beyond / slopes.clip(min=1e-300)[parents, None]
                 curvatures = np.maximum(8 * sagittas / _lengths(mesh) ** 2, 1)
                 np.maximum.at(errors, parents, (sagittas * curvatures).max(1))
-        return Fitted(mesh, parents, doubts, errors)
-
-    def first_mesh(self, mesh: Mesh, tol: float) -> Mesh:
-        """Refined until its quadrature sees the peaks, and its cuts follow the jumps to ``tol``."""
-        while len(mesh.cells) < _FIRST_CELLS // (20 if mesh.dim == 1 else 1):
-            mesh = mesh.refined()
-        for field in self.fields:
-            mesh = _at_peaks(mesh, field)
-        while self._levels and len(mesh.cells) < _MOST_CELLS // (8 if mesh.dim == 3 else 1):
-            own = self.fitted(mesh)
-            marked = np.flatnonzero((own.doubts | (own.errors > tol)) & (widths(mesh) > 1e-7))
-            if not len(marked):
-                break
-            mesh = mesh.refined(marked)
-        return mesh
-
-
-def _at_peaks(mesh: Mesh, field: Field) -> Mesh:
-    spatial = [k for k, axis in enumerate(field.axes) if axis < mesh.dim]
-    for hint in field.hints() if len(spatial) == mesh.dim else ():
-        for _ in range(25):
-            (cell,), _ = mesh.cells.locate(hint[None, spatial])
-            near = np.tile(hint, (mesh.dim + 2, 1))
-            near[1:, spatial] = (hint[spatial] + mesh.cells.corners[cell]) / 2
-            values = field.sample(near, check=False) if cell >= 0 else np.zeros(1)
-            if not np.ptp(values) > abs(values).max() / 2 or widths(mesh)[cell] < 1e-4:
-                break
-            mesh = mesh.refined(np.array([cell]))
-    return mesh
+        for layer in self.layers:
+            for cut in layer.levels():
+                check_time()
+                mesh, cut_from = mesh.cut(cut)
+                parents = parents[cut_from]
+        for layer in self.layers:
+            shares = layer.strayed(mesh)
+            np.maximum.at(errors, parents, shares.sum() * (shares > 0))
+        return FittedMesh(mesh, parents, doubts, errors)

@@ -1,139 +1,224 @@
 """Refining a mesh until two finite element spaces on it agree."""
 
+from __future__ import annotations
+
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import Any
 
 import numpy as np
+import sympy as sp
 
-from tnpde.core.context import Deadline, Report
-from tnpde.core.estimate import SAFETY
-from tnpde.core.fields.field import Field
-from tnpde.core.limits import MAX_UNKNOWNS
-from tnpde.core.spaces.features import Derivative
+from tnpde.core.adapt import Attempt, adapt
+from tnpde.core.context import Context
+from tnpde.core.estimate import SAFETY, Estimate
+from tnpde.core.fields.field import Expression, Field
+from tnpde.core.functions.function import Function
+from tnpde.core.functions.separated import Separated
+from tnpde.core.limits import MAX_UNKNOWNS, AccuracyError
+from tnpde.core.spaces.box import Box
 from tnpde.core.spaces.fem.mesh import Mesh
 from tnpde.core.spaces.laws import quantiles
-from tnpde.solver.discretisation.fem.elements import FiniteElements
-from tnpde.solver.discretisation.fem.interfaces import Interfaces, widths
-from tnpde.solver.discretisation.protocol import RESONANCE
+from tnpde.solver.discretisation.fem.discrete import Integral, integrals
+from tnpde.solver.discretisation.fem.elements import INSIDE, LagrangeSpace
+from tnpde.solver.discretisation.fem.interfaces import THINNEST_CUT, Interfaces
+from tnpde.solver.discretisation.fem.layers import SMALLEST, widths
+from tnpde.solver.discretisation.fem.probes import Probe
 from tnpde.solver.problems.equation import Equation
+from tnpde.solver.problems.nonlinearity import U
 
-_SMALLEST = 1e-9  # the width of a cell that is split no more
+_PATIENCE = 12  # refinements without progress: each only halves the cells at a singularity
+_DATA_SHARE = 1 / 3  # of the tolerance, for the features that the mesh does not follow
 _UNCUT = 8  # how much more the richer space may err, where a cell holds a jump of the diffusion
+_EVALUATION = 1e-14  # the rounding error of a result's polynomials
+CONTRAST = (
+    "float64 rounding hides the weak couplings that decide the solution, as behind a barrier or at "
+    "a very high contrast. Reduce the contrast of the coefficients"
+)
 
 
-class Pair:
-    """A space on a ``base`` mesh that is cut along the interfaces, and a richer one."""
+def data_of(equation: Equation, source: Field | None = None, *others: Field) -> list[Integral]:
+    """The fields of a problem, each with the region in which a mesh must see it."""
+    if equation.nonlinearity:  # at any u, it shows how it depends on the place
+        expr = equation.nonlinearity.expr.xreplace({U: sp.Rational(5, 7)})
+        others += (Expression(expr, equation.box, "nonlinearity"),) if expr.free_symbols else ()
+    return [*chain(*integrals(equation, source)), *(Integral(f, INSIDE, ()) for f in others)]
+
+
+class MeshSpaces:
+    """A ``Space`` of Lagrange elements, with a richer one around it.
+
+    Both are on a ``base`` mesh that is cut along the interfaces. The indicator has two rows: each
+    cell's squared error in the values, relative to the solution, and in the gradients.
+    """
 
     def __init__(self, base: Mesh, interfaces: Interfaces, degree: int) -> None:
-        self.base, self.fitted, self.degree = base, interfaces.fitted(base), degree
+        self.base, self.interfaces, self.fitted = base, interfaces, interfaces.fitted(base)
         self.mesh = mesh = self.fitted.mesh
-        self.coarse = FiniteElements(mesh, degree)
-        self.fine = FiniteElements(mesh, degree + 1 + (mesh.dim == 1))
+        self.coarse = LagrangeSpace(mesh, degree)
+        self.fine = LagrangeSpace(mesh, degree + 1 + (mesh.dim == 1))
         self.limit = MAX_UNKNOWNS // (5 if mesh.dim == 3 else 1)
 
     @staticmethod
-    def first(mesh: Mesh, interfaces: Interfaces, tol: float) -> "Pair":
-        """Of the degree that suits ``tol``, or a lower one if the mesh is too fine for that."""
-        base = interfaces.first_mesh(mesh, tol / 3)
+    def first(start: Mesh | MeshSpaces, data: Sequence[Integral], tol: float) -> MeshSpaces:
+        """Spaces that see the data, on a mesh or after earlier spaces. They have the degree that
+        suits ``tol``, or a lower one if the mesh is too fine for that."""
+        mesh, known = (start, Interfaces()) if isinstance(start, Mesh) else (start.base, start.interfaces)
+        interfaces, base = known.seeing(mesh, data, _DATA_SHARE * tol)
         best = 6 if mesh.dim == 1 else 2 if tol >= (1e-3 if mesh.dim == 2 else 1e-2) else 3
         for degree in range(best, 0, -1):
-            if (pair := Pair(base, interfaces, degree)).fine.size <= pair.limit:
-                return pair
-        raise ValueError(f"{base} is past the limit of {pair.limit:,} unknowns. Coarsen it.")
+            if not isinstance(start, Mesh) and not data and base is mesh and degree == start.coarse.degree:
+                return start
+            if (spaces := MeshSpaces(base, interfaces, degree)).size <= spaces.limit:
+                return spaces
+        if spaces.mesh is start:
+            raise ValueError(f"{base} is past the limit of {spaces.limit:,} unknowns. Coarsen it.")
+        raise AccuracyError.because(
+            f"a mesh that follows the jumps and layers of the data is past the limit of "
+            f"{spaces.limit:,} unknowns. Widen them, or start from a coarser mesh"
+        )
+
+    @property
+    def size(self) -> int:
+        return self.fine.size
+
+    @cached_property
+    def embedding(self) -> Any:
+        """The matrix from coarse coefficients to fine ones."""
+        return self.fine.embedding(self.coarse)
+
+    @cached_property
+    def probes(self) -> tuple[Probe, ...]:
+        return tuple(probe.on(self.fine) for probe in self.interfaces.probes)
+
+    @cached_property
+    def _strayed(self) -> np.ndarray:
+        return self.fitted.errors * (widths(self.base) > THINNEST_CUT)
+
+    @property
+    def data_error(self) -> float:
+        """The relative effect of the features that the mesh does not follow."""
+        return float(self._strayed.max() + sum(probe.unseen.sum() for probe in self.probes))
 
     def splits_cells(self, field: Field) -> bool:
         """Whether a field jumps inside some cell, as a callable or a moving interface may."""
         nodes, box = self.fine.region().nodes, field.box
         points = quantiles(box.laws, np.full((len(nodes), box.dim), 0.47))
         points[:, : self.mesh.dim] = nodes
-        values = np.sort(
-            field.sample(points[:, list(field.axes)]).reshape(len(self.mesh.cells), -1)
-        )
-        steps = np.diff(values).max(1)
+        values = field.sample(points[:, list(field.axes)]).reshape(len(self.mesh.cells), -1)
+        steps = np.diff(np.sort(values)).max(1)
         jumps = (steps > 0.7 * np.ptp(values, axis=1)) & (steps > 1e-2 * abs(values).max(1))
         return bool(jumps.any())
 
-    @cached_property
-    def _cells(self) -> np.ndarray:
-        count = len(self.fine.region().nodes)
-        return np.arange(count) // (count // len(self.mesh.cells))
-
-    @cached_property
-    def jets(self) -> dict[Derivative, Any]:
-        """The coarse space's, at the fine one's nodes."""
-        return self.coarse.at(
-            self._cells, self.mesh.cells.local(self.fine.region().nodes, self._cells)
-        )
-
-    def compare(self, coarse: np.ndarray, fine: np.ndarray) -> tuple[float, list[np.ndarray]]:
-        """The relative L2 distance of solutions in the two spaces; and each cell's share in its
-        square, and in that of the gradients' distance."""
-        inside, cells, jets = self.fine.region(), self._cells, self.jets
+    def indicator(self, coarse: np.ndarray, fine: np.ndarray) -> np.ndarray:
+        """The indicator of the distance between columns of solutions in the two spaces."""
+        inside, scale = self.fine.region(), abs(fine).max() or 1.0
+        difference, size = (self.embedding @ coarse - fine) / scale, inside.squares(fine / scale)
         values, *slopes = (
-            np.bincount(
-                cells, inside.weights * np.square(own @ coarse - inside.jets[key] @ fine).sum(1)
-            )
-            for key, own in jets.items()
+            (inside.weights * np.square(jet @ difference).sum(1)).reshape(len(self.mesh.cells), -1)
+            for jet in inside.jets.values()
         )
-        return math.sqrt(values.sum() / (inside.squares(fine) or 1.0)), [values, np.sum(slopes, 0)]
+        return np.array([values.sum(1), np.sum(slopes, (0, 2))]) / (size or 1.0)
+
+    def refined(self, indicator: np.ndarray, tol: float) -> MeshSpaces:
+        """The spaces after Dörfler marking. The values show where the error is, and the gradients
+        what pollutes it from afar. Cells whose data are in doubt are marked too."""
+        error, wide = math.sqrt(indicator[0].sum()), widths(self.base) > SMALLEST
+        rows = list(indicator) if error > tol / 100 or self.data_error <= _DATA_SHARE * tol else []
+        rows += [p.unseen for p in self.probes if p.unseen.sum() * len(self.probes) > _DATA_SHARE * tol]
+        totals = (np.bincount(self.fitted.parents, row) * wide for row in rows)
+        marked = [_doerfler(total, 0.8 if error > 3 * tol else 0.6) for total in totals]
+        marked.append(np.flatnonzero(self._strayed > _DATA_SHARE * tol))
+        cells = np.unique(np.concatenate(marked)) if rows or len(marked[0]) else None
+        interfaces = replace(self.interfaces, probes=self.probes).denser(self.mesh, indicator[1])
+        return MeshSpaces(self.base.refined(cells), interfaces, self.coarse.degree)
 
 
-class Refined(NamedTuple):
-    """The last spaces, the richer one's solutions, their estimated error, and what stopped
-    refinement short, if anything."""
-
-    pair: Pair
-    columns: np.ndarray
-    error: float
-    obstacle: str | None
-
-
-def _marked(shares: np.ndarray, part: float) -> np.ndarray:
-    """Dörfler's rule: the fewest cells that hold that part of the total."""
+def _doerfler(shares: np.ndarray, part: float) -> np.ndarray:
+    """The fewest cells that hold that part of the total."""
     order = np.argsort(-shares)
     return order[: 1 + np.searchsorted(np.cumsum(shares[order]), part * shares.sum())]
 
 
+@dataclass(frozen=True)
+class Solutions:
+    """The same solutions, as columns, in the coarse and in the fine space.
+
+    Attributes
+    ----------
+    estimate : Estimate
+        The errors that their distance does not show; after ``refine``, all of them.
+    weight : float
+        The factor on their distance.
+    unsettled : ndarray, optional
+        The indicator of a mode that the inverse magnifies, if the levels disagree on it.
+    cause : str
+        What to blame for that, or for the rounding error.
+    """
+
+    spaces: MeshSpaces
+    coarse: np.ndarray
+    fine: np.ndarray
+    estimate: Estimate = Estimate()  # noqa: RUF009
+    weight: float = 1.0
+    unsettled: np.ndarray | None = None
+    cause: str = CONTRAST
+    eigenvalues: Any = None
+
+    def function(self, box: Box, context: Context, column: int = 0) -> Function:
+        """One solution. It stands for nothing if it was found at a sample of the parameters."""
+        coarse, fine = (
+            space.function(box, columns[:, [column]], Separated.constant()).to(context.device)
+            for space, columns in ((self.spaces.coarse, self.coarse), (self.spaces.fine, self.fine))
+        )
+        if box.random:
+            return fine.with_estimate(math.inf if self.fine.any() else 0.0)
+        return fine.with_estimate(self.estimate.total).with_companion(coarse)
+
+
+def _attempts(
+    equation: Equation, spaces: MeshSpaces, solve: Callable[[MeshSpaces], Solutions], tol: float
+) -> Iterator[Attempt[Solutions]]:
+    diffusion = {term.field for term in equation.terms if term.test and term.field.axes}
+    uncut = [f for f in diffusion if not f.switches() or max(f.axes) >= spaces.mesh.dim]
+    while True:
+        found = solve(spaces)
+        factor = SAFETY * found.weight * (_UNCUT if any(map(spaces.splits_cells, uncut)) else 1)
+        indicator = spaces.indicator(found.coarse, found.fine) * factor**2
+        indicator = indicator + (0 if found.unsettled is None else found.unsettled * factor**2)
+        estimate = found.estimate._replace(
+            discretisation=math.sqrt(indicator[0].sum()),
+            data=found.estimate.data + spaces.data_error,
+            rounding=found.estimate.rounding + _EVALUATION,
+        )
+        lost = not (found.estimate.rounding <= max(tol, 1e-12) and math.isfinite(estimate.total))
+        diagnosis = found.cause if found.unsettled is not None else None
+        failure = AccuracyError.because(found.cause) if lost else None
+        size = f"{spaces.size:,} unknowns"
+        yield Attempt(replace(found, estimate=estimate), estimate, failure, diagnosis, size)
+        if (spaces := spaces.refined(indicator, tol)).size > spaces.limit:
+            limit = f"the mesh reached the limit of {spaces.limit:,} unknowns"
+            rough = " before it followed a jump or a layer of the data. Widen or straighten that"
+            raise AccuracyError.because(
+                f"{limit}, and {diagnosis}" if diagnosis else limit + rough * (estimate.largest == "data")
+            )
+
+
 def refine(
     equation: Equation,
-    data: Sequence[Field],
-    solve: Callable[[Pair], tuple[np.ndarray, np.ndarray]],
+    spaces: MeshSpaces,
+    solve: Callable[[MeshSpaces], Solutions],
     tol: float,
-    deadline: Deadline,
-    report: Report,
-    start: Mesh | None = None,
-) -> Refined:
-    """``solve`` gives the same solutions, as columns, in the coarse and in the fine space. ``data``
-    are the fields that are not the PDE's own."""
-    assert isinstance(equation.domain, Mesh)
-    interfaces, errors = Interfaces([*data, *equation.fields]), [math.inf] * 12
-    pair = Pair.first(start or equation.domain, interfaces, tol)
-    diffusion = {part.field for part in equation.terms if part.test and part.field.axes}
-    uncut = [own for own in diffusion if not own.switches() or max(own.axes) >= equation.domain.dim]
-    while True:
-        coarse, fine = solve(pair)
-        gap, shares = pair.compare(coarse, fine)
-        gap *= SAFETY * (_UNCUT if any(map(pair.splits_cells, uncut)) else 1)
-        strayed = pair.fitted.errors * (widths(pair.base) > 1e-7)
-        errors.append(gap + strayed.max() + 1e-14 if math.isfinite(gap) else math.inf)
-        report(errors[-1])
-        if errors[-1] <= tol:
-            return Refined(pair, fine, errors[-1], None)
-        if deadline.passed:
-            return Refined(pair, fine, errors[-1], deadline.failure.cause)
-        if min(errors[-12:]) > 0.7 * min(errors[:-12]) or not math.isfinite(gap):
-            cause = "refinement stopped reducing the error, at a singularity or a resonance"
-            return Refined(pair, fine, errors[-1], cause)
-        # The values show where the error is, and the gradients what pollutes it from afar.
-        part, wide = 0.8 if errors[-1] > 3 * tol else 0.6, widths(pair.base) > _SMALLEST
-        totals = (np.bincount(pair.fitted.parents, own) * wide for own in shares)
-        marked = np.concatenate(
-            [*(_marked(own, part) for own in totals), np.flatnonzero(strayed > tol / 3)]
-        )
-        finer = Pair(pair.base.refined(np.unique(marked)), interfaces, pair.degree)
-        if finer.fine.size > finer.limit:
-            limit = f"the mesh reached the limit of {finer.limit:,} unknowns"
-            return Refined(pair, fine, errors[-1], RESONANCE if errors[-1] > 1 else limit)
-        pair = finer
+    context: Context,
+    best: Callable[[Solutions], Any] = lambda _: None,
+) -> Solutions:
+    """The solutions in the first spaces where they meet ``tol``. If there are none, the
+    ``AccuracyError`` carries what ``best`` makes of the most accurate ones."""
+    try:
+        return adapt(_attempts(equation, spaces, solve, tol), tol, context, _PATIENCE)
+    except AccuracyError as error:
+        error.best = error.best and best(error.best)
+        raise

@@ -1,86 +1,90 @@
-"""The lowest eigenpairs of a symmetric operator on a mesh, to a tolerance."""
+"""The lowest eigenpairs of a symmetric operator on a mesh, by shift and invert."""
 
-from dataclasses import replace
+import math
 
 import numpy as np
 from scipy.sparse.linalg import LinearOperator, eigsh
 
-from tnpde.core.context import Deadline, Report
-from tnpde.core.fields.field import as_field
-from tnpde.core.functions.function import Function
-from tnpde.core.functions.separated import Separated
-from tnpde.core.limits import AccuracyError
-from tnpde.core.spaces.fem.mesh import Mesh
-from tnpde.solver.discretisation.fem.discrete import Discrete, factorised
-from tnpde.solver.discretisation.fem.elements import INSIDE, Space
-from tnpde.solver.discretisation.fem.refinement import Pair, refine
+from tnpde.core.context import Context
+from tnpde.core.estimate import EPSILON, Estimate
+from tnpde.solver.discretisation.fem.discrete import Discrete
+from tnpde.solver.discretisation.fem.factors import Factoriser, Factors, QuadratureForm
+from tnpde.solver.discretisation.fem.refinement import MeshSpaces, Solutions, data_of, refine
+from tnpde.solver.discretisation.protocol import Eigenpairs
 from tnpde.solver.problems.equation import Equation
 
+_SPARE = 4  # eigenpairs beyond those that are wanted, which complete a repeated eigenvalue
 
-def _pairs(
-    equation: Equation, space: Space, count: int, seed: int
-) -> tuple[np.ndarray, np.ndarray]:
-    discrete, nowhere = (
-        Discrete(
-            replace(equation, stationary=False), as_field(0, equation.box, "The source"), space
-        ),
-        np.empty((1, 0)),
-    )
-    free, size = discrete.free, float(equation.box.lengths.max())
-    matrix, mass = (
-        own[free][:, free] for own in (discrete.operator(nowhere), space.region().matrix())
-    )
-    # A shift below the spectrum, from the least value of each coefficient.
-    least = [
-        (form, discrete.sample(form, nowhere).min() * form.parts[0].scale)
-        for form in discrete.forms
-    ]
-    diffusion = min(own for form, own in least if form.parts[0].test == form.parts[0].trial != ())
+
+def _below_spectrum(discrete: Discrete, form: QuadratureForm) -> float:
+    """A shift below the spectrum, from the least value of each coefficient."""
+    inside, size = discrete.space.region(), float(discrete.equation.box.lengths.max())
+    diffusion = min(t.values.min() for t in form.terms if t.test and t.test == t.trial)
     shift = -diffusion / size**2
-    for form, own in least:
-        if any(not part.trial for part in form.parts):
-            shift += (
-                min(own, 0)
-                if form.region == INSIDE
-                else -8 * min(own, 0) * (min(own, 0) / diffusion - 1 / size)
-            )
-    inverse = LinearOperator(matrix.shape, factorised(matrix - shift * mass), dtype=float)
-    start = np.random.default_rng(seed).standard_normal(len(free))
-    values, vectors = eigsh(matrix, count, mass, shift, v0=start, OPinv=inverse)
+    for region, values, trial, _ in form.terms:
+        least = 0.0 if trial else min(values.min(), 0.0)
+        shift += least if region is inside else -8 * least * (least / diffusion - 1 / size)
+    return float(shift)
+
+
+def _pairs(discrete: Discrete, count: int, seed: int) -> tuple[np.ndarray, np.ndarray, float]:
+    """Rising eigenvalues, their vectors, and the rounding error of those."""
+    form, space, free = discrete.form(np.empty((1, 0))), discrete.space, discrete.free
+    matrix, mass, shift = form.assembled(), space.mass[free][:, free], _below_spectrum(discrete, form)
+    start, tol = np.random.default_rng(seed).standard_normal(len(free)), discrete.factoriser.tol
+    for _ in range(3):
+        shifted = form.plus(space.region(), -shift), matrix - shift * space.mass
+        factors = Factors(*shifted, free, discrete.factoriser)
+        inverse = LinearOperator(mass.shape, factors.solve, dtype=float)
+        values, vectors = eigsh(inverse, count, mass, shift, v0=start, OPinv=inverse)
+        # Behind a barrier, the lowest eigenvalue is so near the shift that it drowns the others.
+        drowned = EPSILON * abs(values - shift).max() / abs(values - shift).min()
+        if drowned < max(tol / 100, 1e-11):
+            break
+        shift -= abs(values - shift).max() / 100
     columns = np.zeros((space.size, count))
-    columns[free] = vectors[:, values.argsort()]
-    return np.sort(values), columns
+    columns[free] = vectors
+    # Rayleigh quotients in quadrature form keep the digits of an eigenvalue that is tiny.
+    values = np.array([
+        sum(r.weights @ (a[:, 0] * (r.jets[i] @ u) * (r.jets[j] @ u)) for r, a, i, j in form.terms)
+        for u in columns.T
+    ])
+    return np.sort(values), columns[:, values.argsort()], factors.error
 
 
-def lowest_on_mesh(
-    equation: Equation, count: int, tol: float, seed: int, deadline: Deadline, report: Report
-) -> tuple[np.ndarray, list[Function]]:
-    """Eigenvalues, and eigenfunctions of any norm, or ``AccuracyError``."""
-    assert isinstance(equation.domain, Mesh)
-    values, mesh = np.empty(0), equation.domain
+def lowest_pairs(
+    equation: Equation, count: int, tol: float, context: Context
+) -> tuple[Eigenpairs, MeshSpaces]:
+    """The eigenpairs to ``tol``, and the spaces in which they were found."""
+    mesh = equation.mesh
+    assert mesh is not None
+    factoriser = Factoriser(mesh.dim, tol, context)
     while len(mesh.cells) < 4 * count + 20:
         mesh = mesh.refined()
 
-    def solve(pair: Pair) -> tuple[np.ndarray, np.ndarray]:
+    def solve(spaces: MeshSpaces) -> Solutions:
         """Each fine vector beside its projection on the coarse ones of its eigenspace. The mesh
         splits a repeated eigenvalue by no more than the two spaces disagree on it."""
-        nonlocal values
-        (rough, coarse), (values, fine) = (
-            _pairs(equation, own, count + 4, seed) for own in (pair.coarse, pair.fine)
+        (rough, coarse, _), (values, fine, rounding) = (
+            _pairs(Discrete(equation, None, space, factoriser), count + _SPARE, context.seed)
+            for space in (spaces.coarse, spaces.fine)
         )
-        inside, width = pair.fine.region(), tol * np.ptp(values) / count + 2 * abs(rough - values)
-        overlaps = (pair.jets[()] @ coarse).T @ (inside.weights[:, None] * (inside.jets[()] @ fine))
-        return (coarse @ (overlaps * (abs(values[:, None] - values) <= width)))[:, :count], fine[
-            :, :count
-        ]
+        width = tol * np.ptp(values) / count + 2 * abs(rough - values)
+        overlaps = (spaces.embedding @ coarse).T @ (spaces.fine.mass @ fine)
+        coarse = coarse @ (overlaps * (abs(values[:, None] - values) <= width))
+        return Solutions(
+            spaces,
+            coarse[:, :count],
+            fine[:, :count],
+            Estimate(rounding=rounding),
+            weight=math.sqrt(count),  # all of the error may be in one function
+            eigenvalues=values[:count],
+        )
 
-    pair, columns, error, obstacle = refine(
-        equation, [], solve, tol / count**0.5, deadline, report, mesh
-    )
-    functions = [
-        pair.fine.function(equation.box, own[:, None], Separated.constant()) for own in columns.T
-    ]
-    result = values[:count], [own.with_estimate(error * count**0.5) for own in functions]
-    if obstacle:
-        raise AccuracyError.missed(error * count**0.5, tol, obstacle, result)
-    return result
+    def pairs(found: Solutions) -> Eigenpairs:
+        functions = [found.function(equation.box, context, k) for k in range(count)]
+        return Eigenpairs(found.eigenvalues, functions)
+
+    spaces = MeshSpaces.first(mesh, data_of(equation), tol / math.sqrt(count))
+    result = refine(equation, spaces, solve, tol, context, pairs)
+    return pairs(result), result.spaces

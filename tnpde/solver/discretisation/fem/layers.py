@@ -1,0 +1,209 @@
+"""The smooth features of an expression that are narrower than a cell: peaks, ridges and fronts.
+
+Each lies where an argument of the expression is small, and the argument is smooth on the scale of
+the mesh even where the expression is not. Cells are split around a peak. A ridge or a front would
+take too many of those, so the mesh is cut along level sets of the argument.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
+
+import numpy as np
+import sympy as sp
+
+from tnpde.core.fields import expressions
+from tnpde.core.fields.field import Expression, Field
+from tnpde.core.spaces.fem.cuts import Level
+from tnpde.core.spaces.fem.mesh import Mesh
+from tnpde.core.spaces.fem.patches import exponents
+from tnpde.core.spaces.search import bulk, local_maxima, scatter
+
+SMALLEST = 1e-9  # the width of a cell that is split no more
+_BAND = 3.0  # the size of an argument below which tanh, erf or exp of it changes
+_STEEP = 24.0  # the change of an argument in one cell, past which the nodes may miss that band
+_CONTRAST = 10.0  # that a cell may hold of a diffusion, or of the base of a power
+_MOST_SPLITS = 2000, 250, 300  # cells at a time in each dimension, past which cuts are cheaper
+
+
+def level(field: Field, unit: np.ndarray) -> np.ndarray:
+    """A field of space at points of the unit box, and zero where it has no value."""
+    return np.nan_to_num(field.sample(unit[:, list(field.axes)], check=False), posinf=0, neginf=0)
+
+
+def widths(mesh: Mesh) -> np.ndarray:
+    return mesh.cells.volumes ** (1 / mesh.dim)
+
+
+@cache
+def _lattice(dim: int) -> np.ndarray:
+    """Evenly spaced barycentric coordinates."""
+    points = exponents(dim, 4) / 4
+    return np.c_[points, 1 - points.sum(1)]
+
+
+def _on_cells(field: Field, weights: np.ndarray, mesh: Mesh) -> np.ndarray:
+    points = weights @ mesh.cells.corners
+    return level(field, points.reshape(-1, mesh.dim)).reshape(points.shape[:2])
+
+
+def arguments(field: Field, diffusion: bool = False) -> dict[sp.Expr, bool]:
+    """The critical arguments of an expression, and whether it is singular at their zeros. The
+    factors of a ``diffusion`` count too, since the solution has a layer where one nears zero."""
+    if not isinstance(field, Expression):
+        return {}
+    found = dict(expressions.critical(field.expr))
+    for product in field.expr.atoms(sp.Mul):  # SymPy splits exp(a + b) into its factors
+        number, rest = product.as_coeff_Mul()
+        powers = [f.exp for f in sp.Mul.make_args(rest) if isinstance(f, sp.exp)]
+        log = float(sp.log(abs(number))) if powers else 0.0
+        if len(powers) > 1 or abs(log) > _STEEP:
+            found = {key: singular for key, singular in found.items() if key not in powers}
+            found[sp.Add(*powers, log * (log < -_STEEP or not any(map(_is_even, powers))))] = False
+    piecewise = isinstance(field.expr, sp.Piecewise)
+    for branch in [pair.expr for pair in field.expr.args] if piecewise else [field.expr]:
+        for factor in sp.Mul.make_args(branch) if diffusion else ():
+            base = factor.base if factor.is_Pow else factor
+            if not (isinstance(base, sp.exp) or any(j for _, j in expressions.switches(base))):
+                found[base] = True
+    return found
+
+
+def _is_even(expr: sp.Expr) -> bool:
+    """Whether an exponent has a sign, so that a factor before it is an amplitude and no shift."""
+    return bool(expr.is_nonpositive)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """Where an ``argument`` of a field is small. Both are functions of space alone.
+
+    If the field is singular at the argument's zeros, the ``floor`` is the argument's least size.
+    ``count`` is that of the level sets on each side, and ``last`` is the outermost.
+    """
+
+    field: Field
+    argument: Expression
+    diffusion: bool
+    floor: float = 0.0
+    last: float = 0.0
+    count: int = 3
+
+    def hiding(self, mesh: Mesh) -> np.ndarray:
+        """The cells in which the feature may lie between the nodes."""
+        values = _on_cells(self.argument, _lattice(mesh.dim), mesh)
+        least, change = abs(values).min(1), np.ptp(values, axis=1)
+        near = least < _BAND * (not self.floor) + change / _CONTRAST
+        near |= (values.min(1) < 0) & (values.max(1) > 0)
+        steep = change > (0.0 if self.floor else _STEEP)
+        return np.flatnonzero(near & steep & (widths(mesh) > SMALLEST))
+
+    @cached_property
+    def _ridges(self) -> list[Field]:
+        """Fields whose zeros hold the argument's extremes, where a cut needs vertices."""
+        box, expr = self.argument.box, self.argument.expr
+        slopes = (expr.diff(box.x[a]).replace(sp.DiracDelta, lambda *_: 0) for a in box.space)
+        factors = (factor for slope in slopes for factor in sp.Mul.make_args(slope))
+        bases = dict.fromkeys(factor.base if factor.is_Pow else factor for factor in factors)
+        return [Expression(base, box, self.field.name) for base in bases if base.free_symbols]
+
+    def levels(self) -> Iterator[Level]:
+        """The functions along whose zeros to cut, from the middle of the feature outwards."""
+        yield from (partial(level, ridge) for ridge in self._ridges)
+        heights = np.geomspace(3 * self.floor or _BAND / 2, self.last, self.count)
+        for height in np.r_[0, np.c_[heights, -heights].ravel()]:
+            yield lambda unit, height=height: level(self.argument, unit) - height  # type: ignore[misc]
+
+    def holds(self, mesh: Mesh) -> np.ndarray:
+        """Which cells of the cut mesh lie between the outermost level sets."""
+        return abs(level(self.argument, mesh.unit))[mesh.skfem.t].max(0) <= 1.01 * self.last
+
+    def strayed(self, mesh: Mesh) -> np.ndarray:
+        """Each cell's share of the field's integral, where a curved feature leaves the straight
+        cells that were cut for it; and zero elsewhere."""
+        inside, corners = self.holds(mesh), np.eye(mesh.dim + 1)
+        bent = np.ptp(_on_cells(self.argument, _lattice(mesh.dim), mesh), axis=1) > 2.5 * self.last
+        if self.floor or not (inside & bent).any():
+            return np.zeros(len(inside))
+        at_corners, at_centres = (
+            abs(_on_cells(self.field, weights, mesh)) + 1e-300
+            for weights in (corners, corners.mean(0, keepdims=True))
+        )
+        shares = []
+        for power in (1, -1)[: 1 + self.diffusion]:
+            sizes = np.where(inside, (at_corners**power).mean(1), at_centres[:, 0] ** power)
+            shares.append(mesh.cells.volumes * sizes / (mesh.cells.volumes @ sizes))
+        return np.max(shares, 0) * (inside & bent)
+
+
+def _nearest_zero(argument: Field, points: np.ndarray, rounds: int) -> np.ndarray:
+    """A point of the argument's axes at which it is least in size, with likely parameters."""
+    laws = argument.box.laws_of(argument.axes)
+
+    def nearness(shares: np.ndarray) -> np.ndarray:
+        return -abs(argument.sample(bulk(laws, shares), check=False))
+
+    return bulk(laws, local_maxima(nearness, points, 1, rounds))
+
+
+def _held(field: Field, argument: Expression, dim: int) -> Iterator[tuple[Field, Expression]]:
+    """The field and its argument as functions of space: at the time and the parameters where the
+    argument is least, and at middle ones."""
+    box, others = field.box, [axis for axis in field.axes if axis >= dim]
+    middle = dict(zip(others, bulk(box.laws_of(others), np.full((1, len(others)), 0.47))[0], strict=True))
+    places = [middle]
+    if argument.axes[-1] >= dim:
+        starts = scatter(np.random.default_rng(0), 200, len(argument.axes))
+        least = zip(argument.axes, _nearest_zero(argument, starts, 12)[0], strict=True)
+        places.append(middle | {axis: x for axis, x in least if axis >= dim})
+    for place in places:
+        held = argument.held(place) if place else argument
+        if isinstance(held, Expression) and held.axes:
+            yield field.held(place) if place else field, held
+
+
+def _floor(argument: Expression, mesh: Mesh) -> float:
+    """The least size of an argument that nears zero in some cell. It is zero if there is no such
+    cell, and if the argument gets there: a singularity cannot hide from refinement."""
+    points = _lattice(mesh.dim) @ mesh.cells.corners
+    values = _on_cells(argument, _lattice(mesh.dim), mesh)
+    near = abs(values).min(1) < np.ptp(values, axis=1) / _CONTRAST
+    if not near.any() or values.min() <= 0 <= values.max():
+        return 0.0
+    starts = points[near].reshape(-1, mesh.dim)[:, list(argument.axes)]
+    floor = abs(argument.sample(_nearest_zero(argument, starts, 24), check=False)).item()
+    return floor if floor > 1e-18 * abs(values).max() and not _crosses(argument, floor, values) else 0.0
+
+
+def _crosses(argument: Expression, floor: float, values: np.ndarray) -> bool:
+    """Whether a least size is only the rounding error of a zero, as on a small closed curve."""
+    return floor < 1e-11 * abs(values).max() and any(
+        term.could_extract_minus_sign() for term in sp.Add.make_args(argument.expr)
+    )
+
+
+def resolved_layers(
+    mesh: Mesh, field: Field, diffusion: bool, tol: float
+) -> tuple[Mesh, list[Layer]]:
+    """The mesh, split around a field's narrow features; and the layers that are left to cut."""
+    layers, most = [], _MOST_SPLITS[mesh.dim - 1]
+    for expr, singular in arguments(field, diffusion).items():
+        whole = Expression(expr, field.box, field.name)
+        for held, argument in _held(field, whole, mesh.dim) if min(whole.axes, default=3) < mesh.dim else ():
+            floor = _floor(argument, mesh) if singular else 0.0
+            if singular and not floor:
+                continue
+            layer, finer = Layer(held, argument, diffusion, floor), mesh
+            while 0 < len(marked := layer.hiding(finer)) <= most:
+                finer = finer.refined(marked)
+                mesh = finer if len(marked) <= most / 10 else mesh  # it finds a small closed ridge
+            if not len(marked):
+                mesh = finer
+            elif floor:
+                last = float(np.median(abs(_on_cells(argument, _lattice(mesh.dim), mesh))[layer.hiding(mesh)]))
+                count = 1 + max(0, int(math.log(last / floor, _CONTRAST)))
+                layers.append(replace(layer, last=max(last, 3 * floor), count=count))
+            else:
+                layers.append(replace(layer, last=max(10.0, 2 - math.log(tol))))
+    return mesh, layers
