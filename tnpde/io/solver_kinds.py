@@ -18,7 +18,7 @@ from tnpde.solver.api.learn import LearnedGreen
 from tnpde.solver.api.methods import Galerkin, Prepared
 from tnpde.solver.api.natural_gradient import NaturalGradient
 from tnpde.solver.api.trajectory import Trajectory
-from tnpde.solver.discretisation.fem.finite_elements import MeshEvolution
+from tnpde.solver.discretisation.fem.evolution import MeshEvolution
 from tnpde.solver.discretisation.fitted.families import Neural
 from tnpde.solver.discretisation.protocol import Propagator
 from tnpde.solver.discretisation.tensor.levels import Tuning

@@ -39,8 +39,6 @@ def evolve(
     number = hasattr(t_end, "__float__") and not isinstance(t_end, bool | str)
     if not (number and 0 < float(t_end) < math.inf):
         raise ValueError(f"t_end must be a positive number, not {t_end!r}.")
-    if pde.equation.mesh and box.random:
-        raise ValueError("On a Mesh, evolve takes no random parameters. Bind each with values=.")
     bindings, t_end = Bindings(values, (*box.x, TIME)), float(t_end)
     problem = Problem(
         pde.equation,

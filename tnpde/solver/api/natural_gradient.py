@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -15,14 +15,14 @@ from tnpde.core.fields.cross import Request
 from tnpde.core.fields.field import Field
 from tnpde.core.functions.function import Function
 from tnpde.core.functions.separated import Separated
-from tnpde.core.limits import MAX_SAMPLES, AccuracyError
+from tnpde.core.limits import MAX_SAMPLES
 from tnpde.core.spaces.box import Box
-from tnpde.core.spaces.fem.mesh import Mesh
 from tnpde.core.tensors.trees import Tree
 from tnpde.solver.api.methods import LONG_LIMIT, check_limits
 from tnpde.solver.discretisation.fem.box_space import resolved_on_box
-from tnpde.solver.discretisation.fem.expansions import AffineProblem, draw
-from tnpde.solver.discretisation.fem.stationary import resolved
+from tnpde.solver.discretisation.fem.expansions import AffineProblem
+from tnpde.solver.discretisation.fem.refinement import MeshSpaces, data_of
+from tnpde.solver.discretisation.fem.stationary import StationarySolve
 from tnpde.solver.learning.natural.descent import Scheme
 from tnpde.solver.learning.natural.energy import EnergyFit
 from tnpde.solver.learning.natural.framework import Model
@@ -30,6 +30,9 @@ from tnpde.solver.learning.natural.objectives import check_energy
 from tnpde.solver.learning.natural.tensor_networks import TensorNetwork
 from tnpde.solver.problems.equation import Equation
 from tnpde.solver.problems.pde import PDE
+
+# The shares of the tolerance for the space, on a mesh and on a box, and for the fields' modes.
+_MESH_SHARE, _BOX_SHARE, _FIELD_SHARE = 1 / 3, 1 / 5, 1 / 30
 
 
 @dataclass(frozen=True)
@@ -95,7 +98,7 @@ class NaturalGradient(Scheme):
 
     def _solve(
         self,
-        pde: Equation,
+        equation: Equation,
         start: Any,
         tol: float,
         device: torch.device,
@@ -103,29 +106,18 @@ class NaturalGradient(Scheme):
         source: Field,
         report: Report,
     ) -> Function:
-        rng, deadline, obstacle = np.random.default_rng(seed), self.deadline(), None
-        if isinstance(pde.domain, Mesh):
-            discrete, (_, _, floor, obstacle) = resolved(
-                pde, source, tol / 3, rng, deadline, report
-            )
-        else:
-            discrete, floor = resolved_on_box(pde, source, tol / 5, rng, deadline)
-        if start is None or not (discrete.loads or discrete.values):
-            # With nothing to sample, one natural gradient step is the Galerkin solve.
-            columns = discrete.solve(draw(discrete, 1, rng))
-            result = discrete.space.function(pde.box, columns, Separated.constant()).with_estimate(
-                floor
-            )
-        else:
-            affine = AffineProblem(discrete, Request(tol / 30, deadline=deadline, seed=seed))
-            fit, aim = EnergyFit(affine, start, self, floor, self.max_rank, seed, deadline), tol
-            while True:
-                obstacle = fit.run(aim := 0.85 * aim, report) or obstacle
-                result = fit.function(tol)
-                if obstacle or result.error_estimate <= tol:
-                    break
-            result.history = fit.history
-        if result.error_estimate > tol:
-            cause = obstacle or "space is not resolved"
-            raise AccuracyError.missed(result.error_estimate, tol, cause, result.to(device))
-        return result.to(device)
+        context = replace(self.context(device, seed), report=report)
+        with context.deadline.enforced():
+            if equation.mesh:
+                stationary = StationarySolve(equation, source, _MESH_SHARE * tol, context)
+                spaces = MeshSpaces.first(equation.mesh, data_of(equation, source), stationary.tol)
+                floor, discrete = stationary.run(spaces).estimate.total, stationary.discrete
+            else:
+                discrete, floor = resolved_on_box(equation, source, _BOX_SHARE * tol, context)
+            if start is None or not (discrete.loads or discrete.values):
+                # With nothing to sample, one natural gradient step is the Galerkin solve.
+                columns = discrete.solve(discrete.draw(1, np.random.default_rng(seed)))
+                result = discrete.space.function(equation.box, columns, Separated.constant())
+                return result.with_estimate(floor).to(device)
+            affine = AffineProblem(discrete, Request.within(context, _FIELD_SHARE * tol))
+        return EnergyFit(affine, start, self, floor, context).run(tol).to(device)

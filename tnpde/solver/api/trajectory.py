@@ -11,7 +11,7 @@ from tnpde.core.functions.function import Function
 from tnpde.core.limits import AccuracyError, RoughData
 from tnpde.solver.algorithms.time.on_box import BlurredEvolution, BoxEvolution
 from tnpde.solver.api.bindings import Bindings
-from tnpde.solver.discretisation.fem.finite_elements import MeshEvolution
+from tnpde.solver.discretisation.fem.evolution import MeshEvolution
 from tnpde.solver.discretisation.protocol import Propagator
 from tnpde.solver.problems.equation import Problem
 from tnpde.solver.problems.pde import PDE, as_pde

@@ -13,8 +13,11 @@ from scipy.special import factorial
 
 import tnpde as tn
 from tests.support.trains import seeds
+from tnpde.core.context import Context
 from tnpde.core.fields.field import as_field
-from tnpde.solver.discretisation.fem.elements import FiniteElements
+from tnpde.solver.discretisation.fem.discrete import Discrete
+from tnpde.solver.discretisation.fem.elements import LagrangeSpace
+from tnpde.solver.discretisation.fem.factors import Factoriser
 from tnpde.solver.discretisation.fem.radau import Radau, Rejected
 
 CELLS = 6
@@ -34,7 +37,9 @@ def marched(pde, start, end, steps, source=0):
     """The nodal values at ``end``, after equal steps."""
     box = pde.box.during(0.0, end)
     load = as_field(source, pde.box, "The source").bound(box, {})
-    radau, column = Radau(pde.equation.bound({}, box), load, FiniteElements(ROD, 1)), start[:, None]
+    space, factoriser = LagrangeSpace(ROD, 1), Factoriser(1, 1e-12, Context())
+    discrete = Discrete(pde.equation.bound({}, box), load, space, factoriser)
+    radau, column = Radau(discrete, np.empty(0)), start[:, None]
     for k in range(steps):
         column = radau.step(column, k / steps, (k + 1) / steps, 1e-14)
     return column[:, 0]

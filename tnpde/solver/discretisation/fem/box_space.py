@@ -1,57 +1,73 @@
 """A space for all the axes of a box, in which a random PDE is solved to a tolerance."""
 
 import math
+from collections.abc import Iterator
+from operator import methodcaller
 
 import numpy as np
 
-from tnpde.core.context import Context, Deadline
-from tnpde.core.estimate import SAFETY
+from tnpde.core.adapt import Attempt, adapt
+from tnpde.core.context import Context
+from tnpde.core.estimate import SAFETY, Estimate
 from tnpde.core.fields.field import Field
 from tnpde.core.limits import AccuracyError
 from tnpde.core.spaces.hp import FourierSpace, HpSpace
 from tnpde.core.spaces.partition import Partition, union
 from tnpde.solver.discretisation.fem.discrete import Discrete
 from tnpde.solver.discretisation.fem.elements import ProductSpace
-from tnpde.solver.discretisation.fem.expansions import draw
+from tnpde.solver.discretisation.fem.factors import Factoriser
+from tnpde.solver.discretisation.fem.stability import check_range
 from tnpde.solver.discretisation.tensor.tensor_product import TensorProduct
 from tnpde.solver.problems.equation import Equation
 
 MAX_SIZE = 8000  # functions; with high degrees, their matrices are nearly dense
+_DRAWS = 8  # of the parameters, for each estimate
+
+
+def _attempts(
+    equation: Equation, source: Field, tol: float, context: Context
+) -> Iterator[Attempt[tuple[Discrete, float]]]:
+    box, partitions = equation.box, [Partition()] * len(equation.box.space)
+    rng, factoriser = np.random.default_rng(context.seed), Factoriser(1, tol, context)
+    on_host = Context(deadline=context.deadline)
+    for aim in tol * np.geomspace(1, 1e-2, 5):
+        point = box.draw(1, rng)[0].tolist()
+        held = methodcaller("held", {axis: point[axis] for axis in box.random})
+        solver = TensorProduct(equation.mapped(held), aim, on_host)
+        solver.solve(held(source), aim, on_host)
+        for axis, space in zip(box.space, solver.spaces, strict=False):
+            assert isinstance(space, HpSpace | FourierSpace)
+            needed = (
+                Partition(degrees=(4 * space.count,))
+                if isinstance(space, FourierSpace)
+                else space.partition
+            )
+            partitions[axis] = union(partitions[axis], needed)
+        richer = [HpSpace(partition).enriched().partition for partition in partitions]
+        coarse, fine = (
+            ProductSpace(box, p, equation.boundary.periodic) for p in (partitions, richer)
+        )
+        if fine.size > MAX_SIZE:
+            raise AccuracyError(
+                f"Space needs {fine.size:,} functions, more than {MAX_SIZE:,}. Use Galerkin()."
+            )
+        poorer, discrete = (Discrete(equation, source, s, factoriser) for s in (coarse, fine))
+        check_range(discrete, rng)
+        y, inside = discrete.draw(_DRAWS, rng), fine.region()
+        exact = discrete.solve(y)
+        difference = coarse.embedded(fine, poorer.solve(y)) - exact
+        gap = math.sqrt(inside.squares(difference) / (inside.squares(exact) or 1.0))
+        estimate = Estimate(SAFETY * gap, rounding=discrete.rounding)
+        yield Attempt((discrete, estimate.total), estimate)
 
 
 def resolved_on_box(
-    equation: Equation, source: Field, tol: float, rng: np.random.Generator, deadline: Deadline
+    equation: Equation, source: Field, tol: float, context: Context
 ) -> tuple[Discrete, float]:
     """The problem in a product space, and that space's error in the mean over the parameters.
     The adaptive solver chooses the elements, at one value of the parameters after another."""
-    box, partitions, error = equation.box, [Partition()] * len(equation.box.space), math.inf
-    for aim in tol * np.geomspace(1, 1e-2, 5):
-        unit = {
-            axis: x for axis, x in enumerate(box.draw(1, rng)[0].tolist()) if axis in box.random
-        }
-        frozen = equation.mapped(lambda field, unit=unit: field.held(unit))  # type: ignore[misc]
-        solver = TensorProduct(frozen, aim, Context(deadline=deadline))
-        solver.solve(source.held(unit), aim, Context(deadline=deadline))
-        for axis, mesh in zip(box.space, solver.spaces, strict=False):
-            assert isinstance(mesh, HpSpace | FourierSpace)
-            own = (
-                Partition(degrees=(4 * mesh.count,))
-                if isinstance(mesh, FourierSpace)
-                else mesh.partition
-            )
-            partitions[axis] = union(partitions[axis], own)
-        richer = [HpSpace(own).enriched().partition for own in partitions]
-        coarse, fine = (
-            ProductSpace(box, own, equation.boundary.periodic) for own in (partitions, richer)
-        )
-        if fine.size > MAX_SIZE:
-            cause = f"space needs {fine.size:,} functions, more than {MAX_SIZE:,}. Use Galerkin()"
-            raise AccuracyError.missed(math.inf, tol, cause)
-        discrete = Discrete(equation, source, fine)
-        y, inside = draw(discrete, 8, rng), fine.region()
-        exact = discrete.solve(y)
-        rough = coarse.embedded(fine, Discrete(equation, source, coarse).solve(y))
-        error = SAFETY * math.sqrt(inside.squares(rough - exact) / (inside.squares(exact) or 1.0))
-        if error <= tol:
-            break
-    return discrete, error
+    try:
+        return adapt(_attempts(equation, source, tol, context), tol, context)
+    except AccuracyError as error:
+        error.best = None  # a space is no result
+        raise

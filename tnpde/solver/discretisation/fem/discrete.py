@@ -13,6 +13,7 @@ from tnpde.core.spaces.laws import quantiles
 from tnpde.solver.discretisation.fem.elements import INSIDE, LagrangeSpace, Region, SampledSpace
 from tnpde.solver.discretisation.fem.factors import Factoriser, Factors, QuadratureForm, SampledTerm
 from tnpde.solver.problems.equation import Equation
+from tnpde.solver.problems.nonlinearity import Nonlinearity
 from tnpde.solver.problems.terms import FormTerm
 
 
@@ -133,6 +134,30 @@ class Discrete:
             values = self.sample(form, y if self.varies(form) else y[:1])
             terms += [SampledTerm(region, t.scale * values, t.trial, t.test) for t in form.terms]
         return QuadratureForm(tuple(terms))
+
+    def nonlinear(self, term: Nonlinearity, columns: np.ndarray, y: np.ndarray) -> np.ndarray:
+        """A term's values at the nodes, for one column of coefficients at each row of ``y``."""
+        box, inside = self.equation.box, self.space.region()
+        space = box.from_unit(inside.nodes, box.space).T[:, :, None]
+        others = box.from_unit(y, range(len(box.space), box.dim)).T
+        values = term.at(box, [*space, *others], inside.jets[()] @ columns, columns.std())
+        return self.equation.sign * values
+
+    def residual(self, columns: np.ndarray, y: np.ndarray) -> np.ndarray:
+        """The right side less the left, nonlinearity included."""
+        result, term = (
+            self.total(self.loads, y) - self.form(y) @ columns,
+            self.equation.nonlinearity,
+        )
+        return (
+            result - self.space.region().moments(self.nonlinear(term, columns, y))
+            if term
+            else result
+        )
+
+    @cached_property
+    def mass_factors(self) -> Any:
+        return self.factoriser.lu(self.space.mass)
 
     @cached_property
     def _trace_factors(self) -> Any:

@@ -205,7 +205,9 @@ class ProductSpace(SampledSpace):
             both = [legendre.evaluate(part, x, k).numpy() @ basis / length**k for k in (0, 1)]
             jets.append([scipy.sparse.csr_array(jet * (abs(jet) > 1e-13)) for jet in both])
             rules.append((nodes, weights * length))
-        grids = [np.stack(np.meshgrid(*lines, indexing="ij"), -1) for lines in zip(*rules, strict=True)]
+        grids = [
+            np.stack(np.meshgrid(*lines, indexing="ij"), -1) for lines in zip(*rules, strict=True)
+        ]
         nodes, weights = (grid.reshape(-1, len(rules)) for grid in grids)
         keys: list[Derivative] = [(), *((axis,) for axis in range(len(rules)) if name == INSIDE)]
         products = (

@@ -1,138 +1,180 @@
-"""The solution at one time on a mesh, to a tolerance."""
+"""The solution in time on a mesh, and its derivatives."""
 
 import math
-from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
+from copy import copy
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
 
-from tnpde.core.context import Deadline, Report
-from tnpde.core.fields.cross import Request
-from tnpde.core.fields.field import Field
+from tnpde.core.context import Context
+from tnpde.core.functions.autograd import Derivatives
 from tnpde.core.functions.function import Function
+from tnpde.core.functions.functionals import Functional
 from tnpde.core.functions.separated import Separated
 from tnpde.core.limits import AccuracyError
+from tnpde.solver.discretisation.fem.adjoint import (
+    GRADIENT_SLACK,
+    NEGLIGIBLE,
+    mixing,
+    rate_data,
+    representer,
+)
+from tnpde.solver.discretisation.fem.discrete import Discrete
+from tnpde.solver.discretisation.fem.marching import MeshMarch, Vanished
 from tnpde.solver.discretisation.fem.radau import Radau, Rejected
-from tnpde.solver.discretisation.fem.refinement import Pair, refine
-from tnpde.solver.problems.equation import Equation
-from tnpde.solver.problems.nonlinearity import Undefined, blow_up
+from tnpde.solver.discretisation.fem.refinement import MeshSpaces
+from tnpde.solver.problems.equation import Problem
 
 
-class Vanished(AccuracyError):
-    """The solution is too near zero, at this time, to have a relative accuracy."""
+class MeshEvolution:
+    """A ``Propagator`` on a mesh. Each time gets its steps and its refinement anew."""
+
+    def __init__(self, problem: Problem, t_end: float, tol: float) -> None:
+        self.problem, self.t_end, self.tol = problem, t_end, tol
+        self._last: tuple[float, Function, list[float], MeshSpaces] | None = None
+
+    def run(self, context: Context) -> None:
+        march = MeshMarch(self.problem, self.t_end, self.tol, context)
+        try:
+            self._solve(march)
+        except Vanished:
+            pass  # earlier times are still to be had
+        except AccuracyError:
+            self.t_end = min(self.t_end, march.reached)
+            raise
+
+    def _solve(self, march: MeshMarch) -> None:
+        mesh, context = self.problem.equation.mesh, march.context
+        assert mesh is not None
+        try:
+            found = march.run(MeshSpaces.first(mesh, march.data, self.tol), march.data)
+            if march.box.random:
+                u = march.interpolated(found, march.data, march.exact)
+            else:
+                u = found.function(march.box, context)
+        except AccuracyError as error:
+            cause = f"at t={march.time:g}, " * math.isinf(march.reached) + error.cause
+            estimate = error.best.error_estimate if error.best else math.inf
+            raise error.missed(estimate, self.tol, cause, error.best) from None
+        self._last = march.time, u, march.ends, found.spaces
+
+    def at(self, time: float, context: Context) -> Function:
+        if self._last is None or self._last[0] != time:
+            self._solve(MeshMarch(self.problem, time, self.tol, context))
+        assert self._last is not None
+        return self._last[1]
+
+    def derivatives(self, time: float, rates: Sequence[Problem], context: Context) -> Derivatives:
+        self.at(time, context)
+        assert self._last is not None
+        march = MeshMarch(self.problem, time, GRADIENT_SLACK * self.tol, context)
+        march.ends = list(self._last[2])
+        return MarchAdjoint(march, self._last[3], rates, self.tol)
 
 
-class BlownUp(AccuracyError):
-    """``best`` is the last time that was reached."""
-
-
-def _first_steps(radau: Radau, request: Request) -> list[float]:
-    """The ends of steps that see how the fields change in time, at a few points of space."""
-    discrete, rng = radau.discrete, np.random.default_rng(request.seed)
-    ends = [np.linspace(0, 1, 5)]
-    for field, region, _ in (*discrete.forms, *discrete.loads, *discrete.values):
-        nodes = discrete.space.region(region).nodes
-        for node in rng.choice(nodes, 3) if radau.box.dim - 1 in field.axes else ():
-            (part,) = field.held(dict(enumerate(node.tolist()))).separated(request).partitions
-            for (low, high), degree in zip(pairwise(part.breaks), part.degrees, strict=True):
-                ends.append(np.linspace(low, high, 1 + 2 ** (degree // 8).bit_length()))
-    return np.unique(np.concatenate(ends).round(15)).tolist()
-
-
-class _March:
-    """``ends`` are those of the coarse space's steps. The fine space takes two steps for each, so
-    the distance between the spaces holds the error in time as well."""
+class TangentStepper:
+    """The ``Stepper`` of the solution, and beside it of the tangents times some ``weights``."""
 
     def __init__(
-        self,
-        equation: Equation,
-        initial: Field,
-        source: Field,
-        time: float,
-        tol: float,
-        request: Request,
+        self, problem: Problem, rates: Sequence[Problem], weights: np.ndarray, radau: Radau
     ) -> None:
-        box = equation.box.during(0.0, time or 1.0)
-        self.equation, self.source = equation.bound({}, box), source.bound(box, {})
-        self.initial, self.time, self.tol, self.request = initial, time, tol, request
-        self.ends = [0.0]
+        used, discrete = weights.any(1), radau.discrete
+        rates = [rate for rate, wanted in zip(rates, used, strict=True) if wanted]
+        self.radau, self.weights = radau, weights[used]
+        self.initials = radau.projected([problem.initial, *(rate.initial for rate in rates)])
+        self.rates = [
+            Discrete(r.equation, r.source, discrete.space, discrete.factoriser) for r in rates
+        ]
 
-    def _stepped(self, radau: Radau, column: np.ndarray, ends: Iterable[float]) -> np.ndarray:
-        for start, end in pairwise(ends):
-            if self.request.deadline.passed:
-                raise AccuracyError.missed(math.inf, self.tol, self.request.deadline.failure.cause)
-            column = radau.step(column, start, end, max(self.tol / 30 / len(self.ends) ** 2, 1e-14))
-        return column
+    def first(self) -> np.ndarray:
+        return np.c_[self.initials[:, :1], self.initials[:, 1:] @ self.weights]
 
-    def _states(self, radau: Radau, counts: Sequence[int]) -> Iterator[list[np.ndarray]]:
-        """At each end, a solution for each count of parts of a step. A step that fails is split."""
-        columns, k = [radau.projected(self.initial)] * len(counts), 1
-        yield columns
-        while k < len(self.ends):
-            start, end = self.ends[k - 1 : k + 1]
-            try:
-                columns = [
-                    self._stepped(radau, own, np.linspace(start, end, count + 1))
-                    for own, count in zip(columns, counts, strict=True)
-                ]
-            except (Rejected, Undefined):
-                if end - start < max(3e-4 * start, 1e-12):
-                    cause, reached = blow_up(end * self.time), start * self.time
-                    raise BlownUp.missed(math.inf, self.tol, cause, reached) from None
-                self.ends.insert(k, (start + end) / 2)
-            else:
-                k += 1
-                yield columns
+    def changes(self, stages: np.ndarray, start: float, end: float) -> list[np.ndarray]:
+        """The derivatives of a step's loads and of its Dirichlet data, as ``(size, stages, rates)``."""
+        places, traces = self.radau.places(start, end), self.radau.discrete.traces
+        pairs = [
+            (r.residual(stages, places), traces(r.total(r.values, places))) for r in self.rates
+        ]
+        return [np.stack(parts, -1) for parts in zip(*pairs, strict=True)]
 
-    def _settled(self, radau: Radau) -> np.ndarray:
-        """The last state, on steps that are split until halving them all changes little."""
-        if self.time and len(self.ends) == 1:
-            self.ends = _first_steps(radau, self.request)
-        errors = [math.inf] * 7
-        while min(errors[-6:]) <= 0.7 * min(errors[:-6]):
-            found = []
-            for whole, halved in self._states(radau, (1, 2)):
-                found.append(radau.norm(whole - halved) / (radau.norm(halved) or 1.0))
-            if found[-1] <= self.tol / 10:
-                return whole
-            errors.append(found[-1])
-            # What a step adds to the gap counts as far as it survives the later ones.
-            gaps, ends = np.array(found) + 1e-300, np.array(self.ends)
-            lasting = np.minimum.accumulate(gaps[::-1])[::-1] / gaps
-            blame = np.maximum(np.diff(gaps), gaps[1:] / 100) * lasting[1:]
-            middles = (ends[1:] + ends[:-1])[blame >= blame.max() / 30] / 2
-            self.ends = np.union1d(ends, middles).tolist()
-        raise Vanished.missed(
-            math.inf,
-            self.tol,
-            f"at t={self.time:g}, shorter steps stopped reducing the error, as where the solution "
-            f"has decayed or cancelled to the rounding error of its earlier values",
+    def step(self, state: np.ndarray, start: float, end: float, tol: float) -> np.ndarray:
+        stages = self.radau.stages(state[:, :1], start, end, tol)
+        linear, (loads, lifts) = (
+            self.radau.linearised(stages, start, end, tol),
+            self.changes(stages, start, end),
         )
+        tangents = (
+            linear.forward(state[:, [k]], loads @ weights, lifts @ weights)
+            for k, weights in enumerate(self.weights.T, 1)
+        )
+        return np.hstack([stages[:, -1:], *tangents])
 
-    def __call__(self, pair: Pair) -> tuple[np.ndarray, np.ndarray]:
-        coarse, fine = (Radau(self.equation, self.source, own) for own in (pair.coarse, pair.fine))
-        return self._settled(coarse), deque(self._states(fine, [2]), 1)[0][0]
 
+class MarchAdjoint(Derivatives):
+    """The derivatives of the last state of a march, by the discrete adjoint of its steps.
 
-def evolved_on_mesh(
-    equation: Equation,
-    initial: Field,
-    source: Field,
-    time: float,
-    tol: float,
-    seed: int,
-    deadline: Deadline,
-    report: Report,
-) -> Function:
-    """The solution at that time, on a mesh that is refined for it, or ``AccuracyError``."""
-    march = _March(
-        equation, initial, source, time, tol, Request(max(tol, 1e-6), deadline=deadline, seed=seed)
-    )
-    pair, column, error, obstacle = refine(
-        march.equation, [initial, march.source], march, tol, deadline, report
-    )
-    result = pair.fine.function(equation.box, column, Separated.constant()).with_estimate(error)
-    if obstacle:
-        raise AccuracyError.missed(error, tol, f"at t={time:g}, {obstacle}", result)
-    return result
+    The mesh and the steps are first refined for one random mixture of the tangents. Tangents serve
+    where a functional has no load, and with parameters.
+    """
+
+    def __init__(
+        self, march: MeshMarch, spaces: MeshSpaces, rates: Sequence[Problem], tol: float
+    ) -> None:
+        self.march, self.count, problem = march, len(rates), march.problem
+        self.rates = [rate.bound({}, problem.equation.box) for rate in rates]
+        self.data, self._tangents = rate_data(self.rates), {}  # type: ignore[var-annotated]
+        spaces = MeshSpaces.first(spaces, self.data, tol)
+        pilot = Discrete(problem.equation, problem.source, spaces.coarse, march.factoriser)
+        y = pilot.draw(1, np.random.default_rng(0))[0]
+        march.ends = march.seeing(pilot, self.data, y)
+        state = march.last(self._stepper(np.eye(self.count))(Radau(pilot, y)), 1)
+        self.floor = NEGLIGIBLE * math.sqrt(spaces.coarse.region().squares(state[:, :1]))
+        march.stepper = self._stepper(mixing(state[:, :1], state[:, 1:], spaces.coarse))
+        self.found = march.run(spaces, [])
+
+    def _stepper(self, weights: np.ndarray) -> "partial[TangentStepper]":
+        return partial(TangentStepper, self.march.problem, self.rates, weights)
+
+    def tangent(self, index: int) -> Function:
+        if index not in self._tangents:
+            march = copy(self.march)
+            march.context, march.stepper = (
+                march.context.restarted(),
+                self._stepper(np.eye(self.count)[:, [index]]),
+            )
+            y = march.checked[0] if march.box.random else np.empty((1, 0))
+            known = np.hstack(
+                [march.last(march.stepper(Radau(march.discrete, point)), 2)[:, 1:] for point in y]
+            )
+            if march.box.random:
+                u = march.interpolated(self.found, [*march.data, *self.data], known, self.floor)
+            else:
+                u = march.discrete.space.function(march.box, known, Separated.constant())
+            self._tangents[index] = u.to(march.context.device)
+        return self._tangents[index]
+
+    def pull(self, functional: Functional) -> list[float]:
+        march = self.march
+        if functional.load is None or march.box.random:
+            return super().pull(functional)
+        stepper = self._stepper(np.eye(self.count))(radau := Radau(march.discrete, np.empty(0)))
+        ends = np.union1d(march.ends, np.convolve(march.ends, [0.5, 0.5])[1:-1])
+        tol, history, slopes = (
+            march.accuracy(march.ends),
+            [stepper.initials[:, :1]],
+            np.zeros(self.count),
+        )
+        dual = representer(functional.load, self.found.spaces.fine)
+        try:
+            for step in pairwise(ends):
+                history.append(radau.stages(history[-1][:, -1:], *step, tol))
+            for step in reversed(list(pairwise(ends))):
+                stages = history.pop()
+                dual, *duals = radau.linearised(stages, *step, tol).backward(dual)
+                for weights, change in zip(duals, stepper.changes(stages, *step), strict=True):
+                    slopes += np.tensordot(weights, change)
+        except Rejected:  # tangents can split a step
+            return super().pull(functional)
+        return (slopes + dual[:, 0] @ stepper.initials[:, 1:]).tolist()

@@ -15,37 +15,37 @@ from tnpde.core.fields.cross import Request
 from tnpde.core.functions.on_mesh import vector
 from tnpde.core.functions.separated import ZERO, Separated, add, multiply
 from tnpde.core.limits import MAX_BYTES, AccuracyError
-from tnpde.core.spaces.laws import quantiles
 from tnpde.core.tensors.rounding import left_singular, rank_within
-from tnpde.solver.discretisation.fem.discrete import Discrete, Integral
-
-
-def draw(discrete: Discrete, count: int, rng: np.random.Generator) -> np.ndarray:
-    """Random values ``(count, p)`` of the parameters, in the unit box."""
-    box = discrete.equation.box
-    return quantiles(box.laws_of(box.random), rng.random((count, len(box.random))))
+from tnpde.solver.discretisation.fem.discrete import Discrete, Integral, Inverse
+from tnpde.solver.discretisation.fem.fresh_solves import outliers, with_outliers
 
 
 class Expansion:
-    """``field(nodes, y) ≈ modes @ field(nodes[rows], y)``, to the relative error of the request."""
+    """``field(nodes, y) ≈ modes @ field(nodes[rows], y)``, to the relative error of the request.
+    The modes also span the field at some ``rare`` parameters, which draws would miss."""
 
-    def __init__(self, discrete: Discrete, integral: Integral, request: Request) -> None:
+    def __init__(
+        self, discrete: Discrete, integral: Integral, request: Request, rare: np.ndarray
+    ) -> None:
         self.discrete, self.integral, self.request = discrete, integral, request
         roots = np.sqrt(discrete.space.region(integral.region).weights)[:, None]
         rng, step = np.random.default_rng(request.seed), max(1, 2**21 // len(roots))
-        random = max(integral.field.axes, default=0) >= len(discrete.equation.box.space)
         basis, sizes = roots[:, :0], np.empty(0)
         while True:
-            y = draw(discrete, 16 + len(sizes) // 2 if random else 1, rng)
+            y = discrete.draw(16 + len(sizes) // 2, rng)
+            count, y = len(y), np.r_[y, rare[: len(rare) * (not len(sizes))]]
+            y = y if discrete.varies(integral) else y[:1]
             parts = (discrete.sample(integral, y[k : k + step]) for k in range(0, len(y), step))
             fresh = roots * np.concatenate(list(parts), 1)
+            fresh *= with_outliers(fresh, count)
             missed = np.linalg.norm(fresh - basis @ (basis.T @ fresh))
             if len(sizes) and missed <= request.tol * np.linalg.norm(fresh):
                 break
-            if 16 * len(roots) * (len(sizes) + len(y)) > MAX_BYTES or request.deadline.passed:
+            request.deadline.check()
+            if 16 * len(roots) * (len(sizes) + len(y)) > MAX_BYTES:
                 raise AccuracyError(
                     f"{integral.field.name} needs more than {len(sizes)} modes in space, as does "
-                    f"a jump that moves with the parameters. Smooth it or loosen tol."
+                    f"a jump that moves with the parameters. Smooth it."
                 )
             vectors, values = left_singular(torch.from_numpy(np.c_[basis * sizes, fresh]))
             count = rank_within(values**2, (max(request.tol / 10, 1e-15) * values.norm()) ** 2)
@@ -66,7 +66,7 @@ class Expansion:
 
 def combined(columns: Iterable[np.ndarray], expansions: Sequence[Expansion]) -> Separated:
     """``Σ_k columns[k] · coefficient_k(y)`` over the expansions, with the vector as axis 0."""
-    coefficients = (own for expansion in expansions for own in expansion.coefficients)
+    coefficients = (factor for expansion in expansions for factor in expansion.coefficients)
     vectors = (vector(torch.from_numpy(np.ascontiguousarray(column))) for column in columns)
     terms = [multiply(pair) for pair in zip(vectors, coefficients, strict=True)]
     return add(terms or [ZERO]).single
@@ -80,25 +80,26 @@ class AffineProblem:
     """
 
     def __init__(self, discrete: Discrete, request: Request) -> None:
-        self.discrete = discrete
+        self.discrete, rng = discrete, np.random.default_rng(request.seed)
+        self.rare = outliers(discrete, rng)
         self.forms, self.sources, self.data = (
-            [Expansion(discrete, integral, request) for integral in own]
-            for own in (discrete.forms, discrete.loads, discrete.values)
+            [Expansion(discrete, integral, request, self.rare) for integral in role]
+            for role in (discrete.forms, discrete.loads, discrete.values)
         )
-        self.mean = discrete.operator(draw(discrete, 32, np.random.default_rng(request.seed)))
-        self.inverse = discrete.inverse(self.mean)
+        self.inverse = Inverse(discrete, discrete.form(discrete.draw(32, rng)).mean())
+        self.mean = self.inverse.matrix
         self.loads, traces = self._vectors(self.sources), discrete.traces(self._vectors(self.data))
         self.lifts = self.inverse(0 * traces, traces) if self.data else traces
 
     def _vectors(self, expansions: Sequence[Expansion]) -> np.ndarray:
-        parts = [self.discrete.vectors(own.integral, own.modes) for own in expansions]
+        parts = [self.discrete.vectors(e.integral, e.modes) for e in expansions]
         return np.concatenate([np.empty((self.discrete.space.size, 0)), *parts], 1)
 
     def applied(self, columns: np.ndarray) -> np.ndarray:
         """Each of the K matrices times the columns, as ``(K, size, r)``."""
-        parts = (self.discrete.applied(own.integral, own.modes, columns) for own in self.forms)
+        parts = (self.discrete.applied(e.integral, e.modes, columns) for e in self.forms)
         return np.concatenate(list(parts))
 
 
 def coefficients_at(expansions: Sequence[Expansion], y: np.ndarray) -> np.ndarray:
-    return np.concatenate([np.empty((0, len(y))), *(own.at(y) for own in expansions)])
+    return np.concatenate([np.empty((0, len(y))), *(expansion.at(y) for expansion in expansions)])

@@ -48,6 +48,13 @@ class QuadratureForm:
             for region, values, trial, test in self.terms
         )
 
+    def energy(self, u: np.ndarray) -> float:
+        """The form of one vector with itself."""
+        parts = (
+            r.weights @ (a[:, 0] * (r.jets[i] @ u) * (r.jets[j] @ u)) for r, a, i, j in self.terms
+        )
+        return float(sum(parts))
+
     def plus(self, region: Region, values: Any) -> QuadratureForm:
         """The form with one more reaction."""
         return QuadratureForm((*self.terms, SampledTerm(region, np.atleast_2d(values))))
@@ -72,7 +79,11 @@ class Factoriser:
     """
 
     def __init__(self, dim: int, tol: float, context: Context) -> None:
-        self.tol, self.deadline, self._growth = tol, context.deadline, (1.0, 1.3, 1.8)[min(dim, 3) - 1]
+        self.tol, self.deadline, self._growth = (
+            tol,
+            context.deadline,
+            (1.0, 1.3, 1.8)[min(dim, 3) - 1],
+        )
         self._last = 1e6, 0.1  # the entries of a matrix, and its seconds: at first a low guess
 
     def lu(self, matrix: Any, pivoting: bool = True) -> Any:

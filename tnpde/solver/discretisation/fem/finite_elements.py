@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import sympy as sp
@@ -13,46 +14,85 @@ from tnpde.core.context import Context
 from tnpde.core.fields.field import BlackBox, Field
 from tnpde.core.functions.autograd import Derivatives
 from tnpde.core.functions.function import Function
-from tnpde.solver.discretisation.fem.evolution import BlownUp, Vanished, evolved_on_mesh
-from tnpde.solver.discretisation.fem.shift_invert import lowest_on_mesh
-from tnpde.solver.discretisation.fem.stationary import interpolated, solve_on_mesh
+from tnpde.core.functions.separated import Separated
+from tnpde.solver.discretisation.fem.adjoint import MeshAdjoint, rayleigh_quotients
+from tnpde.solver.discretisation.fem.discrete import Discrete
+from tnpde.solver.discretisation.fem.factors import Factoriser
+from tnpde.solver.discretisation.fem.reduced_basis import solve_reduced
+from tnpde.solver.discretisation.fem.refinement import MeshSpaces, data_of
+from tnpde.solver.discretisation.fem.shift_invert import lowest_pairs
+from tnpde.solver.discretisation.fem.stationary import SPACE_SHARE, StationarySolve
 from tnpde.solver.discretisation.protocol import Eigenpairs
 from tnpde.solver.problems.equation import Equation, Problem
 from tnpde.solver.problems.nonlinearity import Nonlinearity, U
 
+_GUESS_TOL = 0.1  # of the mesh for a guess
+
 
 class FiniteElement:
-    """A ``Discretisation`` by Lagrange elements of two degrees, on a mesh that adapts."""
+    """A ``Discretisation`` by Lagrange elements of two degrees, on a mesh that adapts.
 
-    def __init__(self, equation: Equation) -> None:
-        self.equation = equation
+    Attributes
+    ----------
+    start : MeshSpaces, optional
+        Where solves begin, if not on the user's mesh. It has ``seen`` the fields with those keys.
+    last : MeshSpaces, optional
+        The spaces of the last result.
+    """
+
+    def __init__(
+        self,
+        equation: Equation,
+        start: MeshSpaces | None = None,
+        seen: frozenset[Hashable] = frozenset(),
+    ) -> None:
+        self.equation, self.start, self.last, self.seen = equation, start, start, seen
+        self._newton_step = False
+
+    def _first(self, source: Field, tol: float) -> MeshSpaces:
+        start = self.start or self.equation.mesh
+        assert start is not None
+        data = [
+            d
+            for d in data_of(self.equation, source)
+            if d.field.axes and d.field.key not in self.seen
+        ]
+        return MeshSpaces.first(start, data, tol)
 
     def solve(
         self, source: Field, tol: float, context: Context, guess: Function | None = None
     ) -> Function:
-        c = context
-        return solve_on_mesh(
-            self.equation, source, tol, c.max_rank, c.device, c.seed, c.deadline, c.report
-        )
+        equation = replace(self.equation, nonlinearity=None)
+        aim = SPACE_SHARE * tol if equation.box.random else tol
+        run = StationarySolve(equation, source, aim, context)
+        found = run.run(self._first(source, aim), given=not self._newton_step)
+        self.last = found.spaces
+        if equation.box.random and found.fine.any():
+            return solve_reduced(run.discrete, found.estimate, tol, context)
+        return found.function(equation.box, context)
 
     def eigenpairs(self, count: int, tol: float, context: Context) -> Eigenpairs:
-        return Eigenpairs(
-            *lowest_on_mesh(
-                self.equation, count, tol, context.seed, context.deadline, context.report
-            )
-        )
+        pairs, self.last = lowest_pairs(self.equation, count, tol, context)
+        return pairs
 
     def approximate(self, field: Field, context: Context) -> Function:
-        return interpolated(self.equation, field).to(context.device)
+        equation, rng = replace(self.equation, sign=1.0), np.random.default_rng(context.seed)
+        space, box = self._first(field, _GUESS_TOL).fine, equation.box
+        discrete = Discrete(equation, field, space, Factoriser(len(box.space), _GUESS_TOL, context))
+        loads = [load for load in discrete.loads if load.field is field]
+        moments = discrete.total(loads, discrete.draw(16, rng)).mean(1, keepdims=True)
+        column = discrete.mass_factors.solve(moments)
+        return space.function(box, column, Separated.constant()).to(context.device)
 
     def distance(self, new: Function, old: Function) -> float:
-        return math.exp((new - old).log_norm() - new.log_norm())
+        return math.exp((new - old).separated.log_norm - new.separated.log_norm)
 
     def resolving(self, source: Field, tol: float, context: Context) -> FiniteElement:
-        return FiniteElement(self.equation)
+        seen = frozenset(integral.field.key for integral in data_of(self.equation, source))
+        return FiniteElement(self.equation, FiniteElement(self.equation)._first(source, tol), seen)
 
     def with_equation(self, equation: Equation, tol: float, context: Context) -> FiniteElement:
-        return FiniteElement(equation)
+        return FiniteElement(equation, self.last, self.seen)
 
     def linearised(
         self,
@@ -63,61 +103,41 @@ class FiniteElement:
         context: Context,
         frozen: sp.Expr | None = None,
     ) -> tuple[FiniteElement, Field]:
-        equation, box = problem.equation, problem.equation.box
+        equation, box, iterate = problem.equation, problem.equation.box, at.to("cpu")
         assert equation.nonlinearity is not None
         derivative = (equation.nonlinearity if frozen is None else Nonlinearity(frozen)).derivative
+        size, known = math.exp(at.separated.log_norm), []  # type: ignore[var-annotated]
 
         def composed(expr: sp.Expr, extra: Field | None = None) -> Field:
             def values(points: torch.Tensor) -> np.ndarray:
                 unit = box.to_unit(points, points)
+                if not (known and torch.equal(known[0], unit)):  # both fields use the same nodes
+                    known[:] = unit, iterate.at_unit(unit).numpy()
                 given = 0.0 if extra is None else extra.at(unit).numpy()
-                u = at.at_unit(unit.to(at.device)).cpu().numpy()
-                return given + Nonlinearity(expr).at(
-                    box, points.numpy().T, u, math.exp(at.separated.log_norm)
-                )
+                return given + Nonlinearity(expr).at(box, points.numpy().T, known[1], size)
 
             return BlackBox(values, box, "nonlinearity")
 
+        # These have no features but those of the problem's fields and of the iterate's mesh.
+        jacobian = composed(derivative.expr)
         right = composed(derivative.expr * U - equation.nonlinearity.expr, problem.source)
-        return FiniteElement(
-            equation.with_reaction(composed(derivative.expr), equation.sign)
-        ), right
+        given = {integral.field.key for integral in data_of(equation, problem.source)}
+        start = self.last or self.resolving(problem.source, tol, context).start
+        seen = frozenset({*given, jacobian.key, right.key})
+        linear = FiniteElement(equation.with_reaction(jacobian, equation.sign), start, seen)
+        linear._newton_step = True
+        return linear, right
 
     def derivatives(
         self, u: Function, rates: Sequence[Problem], tol: float, context: Context
     ) -> Derivatives:
-        raise NotImplementedError
+        assert self.last is not None
+        return MeshAdjoint(
+            replace(self.equation, nonlinearity=None), self.last, u, rates, tol, context
+        )
 
     def rayleigh_quotients(
         self, u: Function, rates: Sequence[Problem], tol: float, context: Context
     ) -> list[float]:
-        raise NotImplementedError
-
-
-class MeshEvolution:
-    """A ``Propagator`` on a mesh. Each time gets its own steps and its own refinement."""
-
-    def __init__(self, problem: Problem, t_end: float, tol: float) -> None:
-        self.problem, self.t_end, self.tol = problem, t_end, tol
-        self.last: tuple[float, Function] | None = None
-
-    def run(self, context: Context) -> None:
-        try:
-            self.at(self.t_end, context)
-        except Vanished:
-            pass  # earlier times are still to be had
-        except BlownUp as error:
-            self.t_end = error.best
-            raise
-
-    def at(self, time: float, context: Context) -> Function:
-        if self.last is None or self.last[0] != time:
-            p, c = self.problem, context
-            u = evolved_on_mesh(
-                p.equation, p.initial, p.source, time, self.tol, c.seed, c.deadline, c.report
-            )
-            self.last = time, u.to(c.device)
-        return self.last[1]
-
-    def derivatives(self, time: float, rates: Sequence[Problem], context: Context) -> Derivatives:
-        raise NotImplementedError
+        assert self.last is not None
+        return rayleigh_quotients(self.last, u, rates, tol, context)

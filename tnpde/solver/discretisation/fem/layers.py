@@ -137,7 +137,7 @@ class Layer:
         return np.max(shares, 0) * (inside & bent)
 
 
-def _nearest_zero(argument: Field, points: np.ndarray, rounds: int) -> np.ndarray:
+def nearest_zero(argument: Field, points: np.ndarray, rounds: int) -> np.ndarray:
     """A point of the argument's axes at which it is least in size, with likely parameters."""
     laws = argument.box.laws_of(argument.axes)
 
@@ -151,11 +151,13 @@ def _held(field: Field, argument: Expression, dim: int) -> Iterator[tuple[Field,
     """The field and its argument as functions of space: at the time and the parameters where the
     argument is least, and at middle ones."""
     box, others = field.box, [axis for axis in field.axes if axis >= dim]
-    middle = dict(zip(others, bulk(box.laws_of(others), np.full((1, len(others)), 0.47))[0], strict=True))
+    middle = dict(
+        zip(others, bulk(box.laws_of(others), np.full((1, len(others)), 0.47))[0], strict=True)
+    )
     places = [middle]
     if argument.axes[-1] >= dim:
         starts = scatter(np.random.default_rng(0), 200, len(argument.axes))
-        least = zip(argument.axes, _nearest_zero(argument, starts, 12)[0], strict=True)
+        least = zip(argument.axes, nearest_zero(argument, starts, 12)[0], strict=True)
         places.append(middle | {axis: x for axis, x in least if axis >= dim})
     for place in places:
         held = argument.held(place) if place else argument
@@ -172,8 +174,12 @@ def _floor(argument: Expression, mesh: Mesh) -> float:
     if not near.any() or values.min() <= 0 <= values.max():
         return 0.0
     starts = points[near].reshape(-1, mesh.dim)[:, list(argument.axes)]
-    floor = abs(argument.sample(_nearest_zero(argument, starts, 24), check=False)).item()
-    return floor if floor > 1e-18 * abs(values).max() and not _crosses(argument, floor, values) else 0.0
+    floor = abs(argument.sample(nearest_zero(argument, starts, 24), check=False)).item()
+    return (
+        floor
+        if floor > 1e-18 * abs(values).max() and not _crosses(argument, floor, values)
+        else 0.0
+    )
 
 
 def _crosses(argument: Expression, floor: float, values: np.ndarray) -> bool:
@@ -190,7 +196,9 @@ def resolved_layers(
     layers, most = [], _MOST_SPLITS[mesh.dim - 1]
     for expr, singular in arguments(field, diffusion).items():
         whole = Expression(expr, field.box, field.name)
-        for held, argument in _held(field, whole, mesh.dim) if min(whole.axes, default=3) < mesh.dim else ():
+        for held, argument in (
+            _held(field, whole, mesh.dim) if min(whole.axes, default=3) < mesh.dim else ()
+        ):
             floor = _floor(argument, mesh) if singular else 0.0
             if singular and not floor:
                 continue
@@ -201,7 +209,11 @@ def resolved_layers(
             if not len(marked):
                 mesh = finer
             elif floor:
-                last = float(np.median(abs(_on_cells(argument, _lattice(mesh.dim), mesh))[layer.hiding(mesh)]))
+                last = float(
+                    np.median(
+                        abs(_on_cells(argument, _lattice(mesh.dim), mesh))[layer.hiding(mesh)]
+                    )
+                )
                 count = 1 + max(0, int(math.log(last / floor, _CONTRAST)))
                 layers.append(replace(layer, last=max(last, 3 * floor), count=count))
             else:

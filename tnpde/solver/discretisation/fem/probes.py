@@ -46,7 +46,9 @@ class Probe:
         laws, count = field.box.laws[mesh.dim :], _POINTS if vertices > 1 else 1
         places = quantiles(laws, rng.random((_PLACES if laws else 1, len(laws))))
         count = max(1, count // len(places))
-        places = np.unique(np.r_[places, self.points[:_PLACES, mesh.dim :]], axis=0) if laws else places
+        places = (
+            np.unique(np.r_[places, self.points[:_PLACES, mesh.dim :]], axis=0) if laws else places
+        )
         nodes = space.region(self.integral.region).nodes
         rim = (0.999 * corners + 0.001 * corners.mean(1, keepdims=True)).reshape(-1, mesh.dim)
         unseen, found = np.zeros(len(mesh.cells)), []
@@ -60,14 +62,18 @@ class Probe:
             order = np.argsort(owners)
             again = order[np.searchsorted(owners, cells, sorter=order).clip(max=len(order) - 1)]
             simplices = np.r_[drawn, np.arange(len(corners)).repeat(vertices), again]
-            x = np.r_[(mixing[:, None] @ corners[drawn])[:, 0], rim, self.points[known, : mesh.dim], nodes]
+            x = np.r_[
+                (mixing[:, None] @ corners[drawn])[:, 0], rim, self.points[known, : mesh.dim], nodes
+            ]
             weights = np.r_[
                 np.full(count, volumes.sum() / count),
                 (_RIM * volumes / vertices).repeat(vertices),
                 np.minimum(self.weights[known], _RIM * volumes[again]) * (owners[again] == cells),
             ]
             points = np.c_[x, np.tile(place, (len(x), 1))]
-            values = np.nan_to_num(field.sample(points[:, list(field.axes)], False), posinf=0, neginf=0)
+            values = np.nan_to_num(
+                field.sample(points[:, list(field.axes)], False), posinf=0, neginf=0
+            )
             missed = _missed(values, simplices, weights, len(corners))
             if self.integral.is_diffusion:
                 missed += _missed(1 / (abs(values) + 1e-150), simplices, weights, len(corners))
@@ -78,7 +84,9 @@ class Probe:
         return Probe(self.integral, unseen, worst[:, 2:], worst[:, 1])
 
 
-def _missed(values: np.ndarray, simplices: np.ndarray, weights: np.ndarray, count: int) -> np.ndarray:
+def _missed(
+    values: np.ndarray, simplices: np.ndarray, weights: np.ndarray, count: int
+) -> np.ndarray:
     """Each point's share of ``unseen``. The values at the points come before those at the nodes."""
     probed, seen = values[: len(weights)], values[len(weights) :].reshape(count, -1)
     low, high = seen.min(1)[simplices], seen.max(1)[simplices]

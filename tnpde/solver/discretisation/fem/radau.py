@@ -5,15 +5,17 @@ disagrees with the boundary enters weakly, and needs no care.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.polynomial import Legendre
 
 from tnpde.core.fields.field import Field
-from tnpde.solver.discretisation.fem.discrete import Discrete, Integral, factorised
-from tnpde.solver.discretisation.fem.elements import INSIDE, Space
-from tnpde.solver.problems.equation import Equation
+from tnpde.solver.discretisation.fem.discrete import Discrete, Integral
+from tnpde.solver.discretisation.fem.elements import INSIDE
+from tnpde.solver.discretisation.fem.factors import Factors, QuadratureForm
 from tnpde.solver.problems.terms import FormTerm
 
 _NODES: np.ndarray = np.sort(Legendre([0, 0, 0, -1, 1], domain=[0, 1]).roots())
@@ -22,8 +24,9 @@ _POWERS = np.arange(1, len(_NODES) + 1)
 _SLOPES = _POWERS * _NODES[:, None] ** (_POWERS - 1) @ np.linalg.inv(_NODES[:, None] ** _POWERS)
 _RATES, _MODES = np.linalg.eig(_SLOPES)
 _UPPER = _RATES.imag > 0  # the other modes are their conjugates
-
-Correction = Callable[[np.ndarray], np.ndarray]
+_INVERSE = np.linalg.inv(_MODES)
+_KEPT = 4  # lengths of step whose factors are kept
+_CONTRACTION = 0.6  # that each iteration must reach
 
 
 class Rejected(Exception):
@@ -31,87 +34,151 @@ class Rejected(Exception):
 
 
 class Radau:
-    """The PDE and the source have time as their last axis. Times are shares of its interval."""
+    """The steps of a problem whose last axis is time, at the parameters ``y``. Times are shares of
+    that axis. ``rounding`` is the largest relative rounding error of a solve so far."""
 
-    def __init__(self, equation: Equation, source: Field, space: Space) -> None:
-        self.discrete = Discrete(equation, source, space)
-        self.inside, self.box, self.term = space.region(), equation.box, equation.nonlinearity
-        self.mass = self.inside.matrix()
-        timed = any(equation.box.dim - 1 in form.field.axes for form in self.discrete.forms)
+    def __init__(self, discrete: Discrete, y: np.ndarray) -> None:
+        self.discrete, self.y, self.rounding = discrete, y, 0.0
+        self.inside, self.mass = discrete.space.region(), discrete.space.mass
+        self.box, self.term = discrete.equation.box, discrete.equation.nonlinearity
+        timed = any(self.box.dim - 1 in form.field.axes for form in discrete.forms)
         self.exact = not (timed or self.term)  # whether one correction solves a step
-        self._corrections: dict[float, Correction] = {}
+        self._factors: dict[float, list[Factors]] = {}
+        self._matrix: Any = None
 
     def norm(self, columns: np.ndarray) -> float:
         return math.sqrt(abs(np.sum(columns * (self.mass @ columns))))
 
-    def projected(self, field: Field) -> np.ndarray:
-        """The column of a field of space alone."""
-        load = Integral(field, INSIDE, [FormTerm(field)])
-        return factorised(self.mass)(self.discrete.total([load], np.zeros((1, 1))))
+    def projected(self, fields: Sequence[Field]) -> np.ndarray:
+        """The columns of fields that do not depend on time."""
+        loads = (Integral(field, INSIDE, [FormTerm(field)]) for field in fields)
+        moments = np.hstack([self.discrete.total([load], self.y[None]) for load in loads])
+        return self.discrete.mass_factors.solve(moments)
 
-    def _nonlinear(self, columns: np.ndarray, times: np.ndarray, order: int) -> np.ndarray:
-        """``N(u)`` or its derivative, at the nodes."""
-        assert self.term is not None
-        space = self.box.from_unit(self.inside.nodes, self.box.space).T[:, :, None]
-        time = self.box.from_unit(times, [self.box.dim - 1]).T
-        term = self.term.derivative if order else self.term
-        return term.at(self.box, [*space, time], self.inside.jets[()] @ columns, columns.std())
+    def places(self, start: float, end: float) -> np.ndarray:
+        """The parameters and the time of each stage, short of any jump at the step's end."""
+        return np.c_[np.tile(self.y, (len(_NODES), 1)), start + (end - start) * _NODES - 1e-14]
 
-    def _left_side(self, times: np.ndarray) -> Correction:
-        """The map from the stages to the left side at their times."""
-        discrete, inside = self.discrete, self.inside
-        samples = [discrete.sample(form, times) for form in discrete.forms]
+    def _jacobian(
+        self, form: QuadratureForm, stages: np.ndarray, places: np.ndarray
+    ) -> QuadratureForm:
+        if self.term is None:
+            return form
+        return form.plus(self.inside, self.discrete.nonlinear(self.term.derivative, stages, places))
 
-        def apply(stages: np.ndarray) -> np.ndarray:
-            total = np.zeros_like(stages)
-            for form, values in zip(discrete.forms, samples, strict=True):
-                region = discrete.space.region(form.region)
-                for _, scale, trial, test in form.parts:
-                    weights = scale * region.weights[:, None] * values
-                    total += region.jets[test].T @ (weights * (region.jets[trial] @ stages))
-            if self.term:
-                weighted = inside.weights[:, None] * self._nonlinear(stages, times, 0)
-                total += inside.jets[()].T @ weighted
-            return total
-
-        return apply
-
-    def _correction(self, stages: np.ndarray, times: np.ndarray, length: float) -> Correction:
-        """The inverse of the Jacobian, frozen within the step. In the modes of the collocation
+    def _factorised(self, jacobian: QuadratureForm, length: float) -> list[Factors]:
+        """The factors of a Jacobian that is frozen within the step. In the modes of the collocation
         matrix, the stages decouple."""
-        matrix, free = self.discrete.operator(times), self.discrete.free
-        if self.term:
-            matrix = matrix + self.inside.matrix(self._nonlinear(stages, times, 1).mean(1))
-        shifted = (matrix + rate / length * self.mass for rate in _RATES[_UPPER])
-        solves = [factorised(own.tocsr()[free][:, free]) for own in shifted]
+        discrete, form = self.discrete, jacobian.mean()
+        if self._matrix is None or not self.exact:
+            self._matrix = form.assembled()
+        return [
+            Factors(
+                form.plus(self.inside, shift),
+                self._matrix + shift * self.mass,
+                discrete.free,
+                discrete.factoriser,
+            )
+            for shift in _RATES[_UPPER] / length
+        ]
 
-        def apply(residual: np.ndarray) -> np.ndarray:
-            parts = np.linalg.inv(_MODES)[_UPPER] @ residual[free].T
-            solved = [solve(part) for solve, part in zip(solves, parts, strict=True)]
-            return 2 * (_MODES[:, _UPPER] @ solved).real.T
-
-        return apply
-
-    def step(self, column: np.ndarray, start: float, end: float, tol: float) -> np.ndarray:
-        """The solution at ``end``. The factors of an earlier step serve while they contract."""
-        discrete, length = self.discrete, (end - start) * self.box.lengths[-1]
-        times = (start + (end - start) * _NODES)[:, None] - 1e-14  # short of a jump at the end
-        loads, left_side = discrete.total(discrete.loads, times), self._left_side(times)
-        first = discrete.traces(discrete.total(discrete.values, times))
-        first[discrete.free] = column[discrete.free]
-        key = float(f"{length:.9g}")
-        for _ in range(1 + (key in self._corrections)):
-            stages, last = first.copy(), math.inf
-            correct = self._corrections.pop(key, None) or self._correction(stages, times, length)
+    def iterated(
+        self,
+        residual: Callable[[np.ndarray], np.ndarray],
+        first: np.ndarray,
+        jacobian: Callable[[], QuadratureForm],
+        length: float,
+        tol: float,
+        transposed: bool = False,
+    ) -> np.ndarray:
+        """The stages at which a residual vanishes on the free unknowns, by the simplified Newton
+        method. The factors of an earlier step serve while they contract."""
+        key, free = float(f"{length:.9g}"), self.discrete.free
+        into, back = (_MODES.T, _INVERSE.T) if transposed else (_INVERSE, _MODES)
+        for _ in range(1 + (key in self._factors)):
+            stages, last = first, math.inf
+            factors = self._factors.pop(key, None) or self._factorised(jacobian(), length)
             for _ in range(25):
-                slopes = self.mass @ (stages - column) @ _SLOPES.T / length
+                parts = zip(factors, into[_UPPER] @ residual(stages)[free].T, strict=True)
                 change = np.zeros_like(stages)
-                change[discrete.free] = correct(loads - slopes - left_side(stages))
-                stages, size = stages + change, self.norm(change)
+                change[free] = (
+                    2 * (back[:, _UPPER] @ [f.solve(r, transposed) for f, r in parts]).real.T
+                )
+                stages, size = stages + change, 0.0 if self.exact else self.norm(change)
                 if self.exact or size <= tol * self.norm(stages):
-                    self._corrections = dict(list(self._corrections.items())[-3:]) | {key: correct}
-                    return stages[:, -1:]
-                if not size < 0.6 * last:
+                    self._factors = dict(list(self._factors.items())[1 - _KEPT :]) | {key: factors}
+                    self.rounding = max(self.rounding, *(f.error for f in factors))
+                    return stages
+                if not size < _CONTRACTION * last:
                     break
                 last = size
         raise Rejected
+
+    def stages(self, column: np.ndarray, start: float, end: float, tol: float) -> np.ndarray:
+        """The solution at the nodes of a step, of which the last is its end."""
+        discrete, places = self.discrete, self.places(start, end)
+        length, form = (end - start) * self.box.lengths[-1], discrete.form(places)
+        loads, first = (
+            discrete.total(discrete.loads, places),
+            discrete.traces(discrete.total(discrete.values, places)),
+        )
+        first[discrete.free] = column[discrete.free]
+
+        def residual(stages: np.ndarray) -> np.ndarray:
+            result = loads - self.mass @ (stages - column) @ _SLOPES.T / length - form @ stages
+            if self.term:
+                result -= self.inside.moments(discrete.nonlinear(self.term, stages, places))
+            return result
+
+        return self.iterated(
+            residual, first, lambda: self._jacobian(form, first, places), length, tol
+        )
+
+    def step(self, column: np.ndarray, start: float, end: float, tol: float) -> np.ndarray:
+        """The solution at ``end``."""
+        return self.stages(column, start, end, tol)[:, -1:]
+
+    def linearised(self, stages: np.ndarray, start: float, end: float, tol: float) -> "LinearStep":
+        places = self.places(start, end)
+        jacobian = self._jacobian(self.discrete.form(places), stages, places)
+        return LinearStep(self, jacobian, (end - start) * self.box.lengths[-1], tol)
+
+
+@dataclass(frozen=True)
+class LinearStep:
+    """The derivative of a step: the map from the changes of its start, of its loads and of its
+    Dirichlet data to the change of its end."""
+
+    radau: Radau
+    jacobian: QuadratureForm
+    length: float
+    tol: float
+
+    def forward(self, column: np.ndarray, loads: np.ndarray, lifts: np.ndarray) -> np.ndarray:
+        def residual(stages: np.ndarray) -> np.ndarray:
+            slopes = self.radau.mass @ (stages - column) @ _SLOPES.T / self.length
+            return loads - slopes - self.jacobian @ stages
+
+        return self.radau.iterated(residual, lifts, lambda: self.jacobian, self.length, self.tol)[
+            :, -1:
+        ]
+
+    def backward(self, dual: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The transpose: from a functional of the end, to those of the three arguments."""
+        mass, form, load = (
+            self.radau.mass,
+            self.jacobian.transposed(),
+            dual * np.eye(len(_NODES))[-1],
+        )
+
+        def residual(stages: np.ndarray) -> np.ndarray:
+            return load - mass @ stages @ _SLOPES / self.length - form @ stages
+
+        adjoint = self.radau.iterated(
+            residual, 0 * load, lambda: self.jacobian, self.length, self.tol, True
+        )
+        return (
+            mass @ adjoint @ _SLOPES.sum(1, keepdims=True) / self.length,
+            adjoint,
+            residual(adjoint),
+        )

@@ -66,11 +66,18 @@ class MeshSpaces:
     def first(start: Mesh | MeshSpaces, data: Sequence[Integral], tol: float) -> MeshSpaces:
         """Spaces that see the data, on a mesh or after earlier spaces. They have the degree that
         suits ``tol``, or a lower one if the mesh is too fine for that."""
-        mesh, known = (start, Interfaces()) if isinstance(start, Mesh) else (start.base, start.interfaces)
+        mesh, known = (
+            (start, Interfaces()) if isinstance(start, Mesh) else (start.base, start.interfaces)
+        )
         interfaces, base = known.seeing(mesh, data, _DATA_SHARE * tol)
         best = 6 if mesh.dim == 1 else 2 if tol >= (1e-3 if mesh.dim == 2 else 1e-2) else 3
         for degree in range(best, 0, -1):
-            if not isinstance(start, Mesh) and not data and base is mesh and degree == start.coarse.degree:
+            if (
+                not isinstance(start, Mesh)
+                and not data
+                and base is mesh
+                and degree == start.coarse.degree
+            ):
                 return start
             if (spaces := MeshSpaces(base, interfaces, degree)).size <= spaces.limit:
                 return spaces
@@ -128,7 +135,9 @@ class MeshSpaces:
         what pollutes it from afar. Cells whose data are in doubt are marked too."""
         error, wide = math.sqrt(indicator[0].sum()), widths(self.base) > SMALLEST
         rows = list(indicator) if error > tol / 100 or self.data_error <= _DATA_SHARE * tol else []
-        rows += [p.unseen for p in self.probes if p.unseen.sum() * len(self.probes) > _DATA_SHARE * tol]
+        rows += [
+            p.unseen for p in self.probes if p.unseen.sum() * len(self.probes) > _DATA_SHARE * tol
+        ]
         totals = (np.bincount(self.fitted.parents, row) * wide for row in rows)
         marked = [_doerfler(total, 0.8 if error > 3 * tol else 0.6) for total in totals]
         marked.append(np.flatnonzero(self._strayed > _DATA_SHARE * tol))
@@ -176,7 +185,7 @@ class Solutions:
         )
         if box.random:
             return fine.with_estimate(math.inf if self.fine.any() else 0.0)
-        return fine.with_estimate(self.estimate.total).with_companion(coarse)
+        return fine.with_estimate(self.estimate.total).with_companion(lambda: coarse)
 
 
 def _attempts(
@@ -203,7 +212,9 @@ def _attempts(
             limit = f"the mesh reached the limit of {spaces.limit:,} unknowns"
             rough = " before it followed a jump or a layer of the data. Widen or straighten that"
             raise AccuracyError.because(
-                f"{limit}, and {diagnosis}" if diagnosis else limit + rough * (estimate.largest == "data")
+                f"{limit}, and {diagnosis}"
+                if diagnosis
+                else limit + rough * (estimate.largest == "data")
             )
 
 

@@ -30,7 +30,11 @@ def _below_spectrum(discrete: Discrete, form: QuadratureForm) -> float:
 def _pairs(discrete: Discrete, count: int, seed: int) -> tuple[np.ndarray, np.ndarray, float]:
     """Rising eigenvalues, their vectors, and the rounding error of those."""
     form, space, free = discrete.form(np.empty((1, 0))), discrete.space, discrete.free
-    matrix, mass, shift = form.assembled(), space.mass[free][:, free], _below_spectrum(discrete, form)
+    matrix, mass, shift = (
+        form.assembled(),
+        space.mass[free][:, free],
+        _below_spectrum(discrete, form),
+    )
     start, tol = np.random.default_rng(seed).standard_normal(len(free)), discrete.factoriser.tol
     for _ in range(3):
         shifted = form.plus(space.region(), -shift), matrix - shift * space.mass
@@ -45,10 +49,7 @@ def _pairs(discrete: Discrete, count: int, seed: int) -> tuple[np.ndarray, np.nd
     columns = np.zeros((space.size, count))
     columns[free] = vectors
     # Rayleigh quotients in quadrature form keep the digits of an eigenvalue that is tiny.
-    values = np.array([
-        sum(r.weights @ (a[:, 0] * (r.jets[i] @ u) * (r.jets[j] @ u)) for r, a, i, j in form.terms)
-        for u in columns.T
-    ])
+    values = np.array([form.energy(u) for u in columns.T])
     return np.sort(values), columns[:, values.argsort()], factors.error
 
 

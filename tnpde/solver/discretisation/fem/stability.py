@@ -35,7 +35,9 @@ def coercive(discrete: Discrete, form: QuadratureForm) -> bool:
     if not drifts or (None in discrete.equation.boundary.fixed and not any(map(np.ptp, drifts))):
         return True
     speed = sum(map(abs, drifts))
-    diffusion = np.min([term.values.min() for term in terms if term.test and term.test == term.trial])
+    diffusion = np.min(
+        [term.values.min() for term in terms if term.test and term.test == term.trial]
+    )
     return bool(np.max(speed) * length < max(_WEAK_PECLET * diffusion, 100 * reaction * length**2))
 
 

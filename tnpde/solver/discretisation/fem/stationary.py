@@ -19,16 +19,20 @@ from tnpde.solver.problems.equation import Equation
 
 GUIDES = 3  # values of the parameters for which a mesh is refined, before more confirm it
 GUIDE_SHARE = 0.8  # of the tolerance, so that the confirmation seldom refines again
+SPACE_SHARE = 0.6  # of the tolerance, for the mesh of a problem with parameters
 
 
 class StationarySolve:
     """The two-level solves of one problem. ``discrete`` is the last fine level, and ``rare`` holds
-    the parameters at which the fields are outliers."""
+    the parameters at which a field is an outlier."""
 
     def __init__(self, equation: Equation, source: Field, tol: float, context: Context) -> None:
         self.equation, self.source, self.tol, self.context = equation, source, tol, context
         self.factoriser = Factoriser(len(equation.box.space), tol, context)
-        self.rng, self.rare = np.random.default_rng(context.seed), np.empty((0, len(equation.box.random)))
+        self.rng, self.rare = (
+            np.random.default_rng(context.seed),
+            np.empty((0, len(equation.box.random))),
+        )
 
     def _solutions(self, count: int, spaces: MeshSpaces) -> Solutions:
         coarse, fine = (

@@ -24,7 +24,6 @@ from tnpde.solver.discretisation.fem.expansions import (
     AffineProblem,
     coefficients_at,
     combined,
-    draw,
 )
 from tnpde.solver.discretisation.fem.fresh_solves import FreshSolves, validation_points
 from tnpde.solver.learning.natural.descent import Descent, Scheme
@@ -46,7 +45,7 @@ class SampledEnergy(Loss):
 
     def _coefficients(self, unit: Tensor) -> list[np.ndarray]:
         y, affine = unit.cpu().numpy(), self.affine
-        return [coefficients_at(own, y) for own in (affine.forms, affine.sources, affine.data)]
+        return [coefficients_at(role, y) for role in (affine.forms, affine.sources, affine.data)]
 
     def at(self, model: Model, unit: Tensor) -> Quadratic:
         (forms, sources, data), size = self._coefficients(unit), self.basis.shape[1]
@@ -64,7 +63,8 @@ class SampledEnergy(Loss):
         """The whole of it, in all the functions of space: ``(size, N)``."""
         (forms, sources, _), outputs = self._coefficients(unit), self.outputs(model, unit)
         residuals = sum(
-            own @ (outputs * weights) for own, weights in zip(self._applied, forms, strict=True)
+            matrix @ (outputs * weights)
+            for matrix, weights in zip(self._applied, forms, strict=True)
         )
         return self.affine.inverse(residuals - self.affine.loads @ sources)
 
@@ -100,7 +100,7 @@ class EnergyFit(Growth):
         deadline: Deadline,
     ) -> None:
         self.affine, self.floor, self._rng = affine, floor, np.random.default_rng([seed, 1])
-        y = draw(affine.discrete, 8, self._rng)
+        y = affine.discrete.draw(8, self._rng)
         start = SampledEnergy(affine, affine.loads[:, :0])
         empty = self._with_root(model, model.tree.cores[-1][..., :0])
         self.loss = SampledEnergy(
@@ -150,8 +150,8 @@ class EnergyFit(Growth):
 
     def _gradient_sizes(self, loss: SampledEnergy, y: np.ndarray) -> np.ndarray:
         points = self.best.like.new_tensor(y)
-        gradients = (loss.gradient(self.best, own) for own in points.split(128))
-        return np.concatenate([(own * (self.affine.mean @ own)).sum(0) for own in gradients])
+        gradients = (loss.gradient(self.best, batch) for batch in points.split(128))
+        return np.concatenate([(g * (self.affine.mean @ g)).sum(0) for g in gradients])
 
     def function(self, tol: float) -> Function:
         """The best model, as one train, with its error measured at fresh parameters."""
@@ -161,13 +161,15 @@ class EnergyFit(Growth):
             self._losses[id(self.best)],
             self.affine.discrete.equation.box,
         )
-        own, eye = self.best.separated(tol / 30).to("cpu"), np.eye(loss.columns.shape[1])
+        network, eye = self.best.separated(tol / 30).to("cpu"), np.eye(loss.columns.shape[1])
         size = loss.basis.shape[1]
         first = torch.from_numpy(eye[:, :size])
-        own = indexed(
-            own.train.mapped([first, *[None] * len(box.random)]), box.random, own.partitions[1:]
+        network = indexed(
+            network.train.mapped([first, *[None] * len(box.random)]),
+            box.random,
+            network.partitions[1:],
         )
-        weights = add([own, replace(combined(eye[size:], affine.data), error=0.0)])
+        weights = add([network, replace(combined(eye[size:], affine.data), error=0.0)])
         result = affine.discrete.space.function(box, loss.columns, weights)
         suspects = validation_points(
             affine.discrete, 32, self._rng, partial(self._gradient_sizes, loss)

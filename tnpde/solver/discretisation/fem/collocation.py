@@ -1,0 +1,195 @@
+"""A function of the parameters from solves at single values, by sparse interpolation.
+
+The multi-indices grow where their hierarchical surpluses are largest, as in Gerstner and Griebel's
+dimension-adaptive algorithm. The points are weighted Leja points, which are nested and exist for
+any law, so each new polynomial costs one solve.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import product
+
+import numpy as np
+import scipy.linalg
+import torch
+
+from tnpde.core.adapt import Attempt, adapt
+from tnpde.core.context import Context
+from tnpde.core.estimate import Estimate
+from tnpde.core.fields.cross import Request
+from tnpde.core.functions.function import Function
+from tnpde.core.functions.on_mesh import indexed
+from tnpde.core.limits import MAX_BYTES, AccuracyError
+from tnpde.core.spaces import legendre
+from tnpde.core.spaces.box import Box
+from tnpde.core.spaces.laws import Law, quantiles
+from tnpde.core.spaces.partition import Partition
+from tnpde.core.tensors.rounding import left_singular, rank_within
+from tnpde.core.tensors.train import Train
+from tnpde.solver.discretisation.fem.discrete import Discrete, Integral
+from tnpde.solver.discretisation.fem.fresh_solves import ROUGH_DEPENDENCE, FreshSolves
+from tnpde.solver.discretisation.fem.landmarks import partitions_along
+from tnpde.solver.discretisation.fem.reduced_basis import pod_basis
+
+_DEGREE = 40  # the highest along one parameter
+_MOST_POINTS = 5000
+_FIRST_SHARE = 0.2  # of the tolerance, for the last surpluses
+_TIGHTENING = 5  # of that share, after each validation that fails
+
+
+class LejaSequence:
+    """Nested points of one parameter, with Newton's basis of piecewise polynomials on them.
+
+    Both come from the LU factors of the weighted Vandermonde matrix. Level zero is the constant,
+    and each further level raises the degree on every piece.
+
+    Attributes
+    ----------
+    values : ndarray
+        Those of each function of the basis, a column, at each of the ``points``.
+    coefficients : ndarray
+        The same columns over the orthonormal polynomials, ordered by degree and then by piece.
+    """
+
+    def __init__(self, law: Law | None, breaks: Sequence[float]) -> None:
+        self.pieces = Partition.at([*breaks, *(law.breaks if law else ())], _DEGREE, 1e-9, law)
+        self.count = len(self.pieces.degrees)
+        nodes, weights = self.pieces.with_degrees(lambda degree: 2 * degree).rule
+        order = np.arange(self.pieces.size).reshape(self.count, -1).T.ravel()
+        vandermonde = legendre.evaluate(self.pieces, torch.from_numpy(nodes)).numpy()[:, order]
+        # The constant takes the place of the likeliest piece's.
+        start, likeliest = np.eye(len(order)), int(self.pieces.masses.argmax())
+        start[: self.count, likeliest] = np.sqrt(self.pieces.masses)
+        start[:, [0, likeliest]] = start[:, [likeliest, 0]]
+        # At a centre of symmetry, the first point would hide the products of parameters.
+        scales = np.sqrt(weights) + 1e-150
+        scales[abs(nodes - quantiles([law], np.array([[0.37]]))[0]).argmin()] = 2 * scales.max()
+        rows, _, upper = scipy.linalg.lu(scales[:, None] * vandermonde @ start, p_indices=True)
+        chosen = np.argsort(rows)[: len(order)]
+        newton = start @ scipy.linalg.solve_triangular(upper, np.diag(upper.diagonal()))
+        self.points, self.coefficients = nodes[chosen], newton / np.linalg.norm(newton, axis=0)
+        self.values = np.tril(vandermonde[chosen] @ self.coefficients)
+
+    def level(self, level: int) -> range:
+        """The numbers of a level's points."""
+        return range(
+            level if level < 2 else level * self.count, (level + 1) * self.count if level else 1
+        )
+
+
+class SparseInterpolant:
+    """The interpolant of ``solve``, which maps rows of parameters to columns of coefficients."""
+
+    def __init__(
+        self,
+        discrete: Discrete,
+        sequences: Sequence[LejaSequence],
+        solve: Callable[[np.ndarray], np.ndarray],
+    ) -> None:
+        self.discrete, self.sequences, self.solve = discrete, sequences, solve
+        self.indices = np.empty((0, len(sequences)), int)
+        self._surpluses = np.empty((16, discrete.space.size))
+        self._done: set[tuple[int, ...]] = set()
+        self._margin: dict[tuple[int, ...], float] = {}  # each squared surplus
+        self._add((0,) * len(sequences))
+        self._square = sum(self._margin.values())
+
+    def _add(self, levels: tuple[int, ...]) -> None:
+        space, self._margin[levels] = self.discrete.space, 0.0
+        for index in product(*(s.level(k) for s, k in zip(self.sequences, levels, strict=True))):
+            self.discrete.factoriser.deadline.check()
+            if (count := len(self.indices)) >= min(_MOST_POINTS, MAX_BYTES // (32 * space.size)):
+                raise AccuracyError(
+                    f"The dependence on the parameters needs more than {count:,} solves. Use fewer "
+                    f"parameters, or narrow their laws."
+                )
+            pairs = list(zip(self.sequences, index, strict=True))
+            rows = np.prod(
+                [s.values[k, np.r_[self.indices[:, a], k]] for a, (s, k) in enumerate(pairs)], 0
+            )
+            exact = self.solve(np.array([[s.points[k] for s, k in pairs]]))[:, 0]
+            surplus = (exact - rows[:-1] @ self._surpluses[:count]) / rows[-1]
+            if count == len(self._surpluses):
+                self._surpluses = np.r_[self._surpluses, self._surpluses]
+            self._surpluses[count], self.indices = surplus, np.r_[self.indices, [index]]
+            self._margin[levels] += float(surplus @ (space.mass @ surplus))
+
+    def extend(self, tol: float, floor: float) -> None:
+        """Add points until the surpluses at the margin are within ``tol`` of a norm of at least
+        ``floor``. It takes one step at any rate, since a surplus may vanish by chance."""
+        steps = np.eye(len(self.sequences), dtype=int)
+        while self._margin:
+            levels = max(self._margin, key=self._margin.__getitem__)
+            self._square = max(self._square, self._margin.pop(levels))
+            self._done.add(levels)
+            for new in levels + steps:
+                if new.max() <= _DEGREE and self._done.issuperset(map(tuple, new - steps[new > 0])):
+                    self._add(tuple(new.tolist()))
+            if sum(self._margin.values()) <= tol**2 * max(self._square, floor**2):
+                return
+
+    def function(self, tol: float) -> Function:
+        """The interpolant as a train, by a TT-SVD that keeps only the multi-indices it has."""
+        box, space, indices = self.discrete.equation.box, self.discrete.space, self.indices
+        box = Box.of(box.axes[: box.dim - box.timed])
+        change = np.ones((len(indices),) * 2)
+        for sequence, column in zip(self.sequences, indices.T, strict=True):
+            change *= sequence.coefficients[np.ix_(column, column)]
+        columns = (change @ self._surpluses[: len(indices)]).T
+        basis = pod_basis(space.region(), columns, tol) if columns.any() else columns[:, :1]
+        block, cores, partitions = (
+            basis.T @ (space.mass @ columns),
+            [np.eye(basis.shape[1])[None]],
+            [],
+        )
+        budget = tol**2 * np.square(block).sum() / len(self.sequences)
+        for sequence in self.sequences:
+            degrees, pieces = np.divmod(indices[:, 0], sequence.count)
+            partitions.append(sequence.pieces.with_degrees(lambda _: int(degrees.max())))  # noqa: B023
+            suffixes, owners = np.unique(
+                np.c_[indices[:, 1:], 0 * pieces], axis=0, return_inverse=True
+            )
+            core = np.zeros((len(block), partitions[-1].size, len(suffixes)))
+            core[:, partitions[-1].offsets[pieces] + degrees, owners.ravel()] = block
+            if indices.shape[1] > 1:
+                unfolded = core.reshape(-1, len(suffixes))
+                vectors, values = left_singular(torch.from_numpy(unfolded))
+                left = vectors[:, : rank_within(values**2, budget)].numpy()
+                core, block = left.reshape(*core.shape[:2], -1), left.T @ unfolded
+            cores.append(core)
+            indices = suffixes[:, :-1]
+        train = Train.of([torch.from_numpy(np.ascontiguousarray(core)) for core in cores])
+        return space.function(box, basis, indexed(train, box.random, partitions))
+
+
+def collocated(
+    discrete: Discrete,
+    data: Sequence[Integral],
+    solve: Callable[[np.ndarray], np.ndarray],
+    checks: FreshSolves,
+    floor: Estimate,
+    tol: float,
+    context: Context,
+) -> Function:
+    """The function of space and the parameters whose values ``solve`` gives, as ``checks`` validate
+    it. Each parameter is split where the ``data`` kink or peak. The space errs by ``floor``."""
+    box, request = discrete.equation.box, Request.within(context, max(tol, 1e-6))
+    middle = quantiles(box.laws[len(box.space) :], np.full((1, box.dim - len(box.space)), 0.47))[0]
+    sequences = []
+    for axis in box.random:
+        partitions = partitions_along(discrete, data, axis, middle, request)
+        breaks = sorted({point for partition in partitions for point in partition.breaks})
+        if len(breaks) > 64:
+            raise AccuracyError.because(ROUGH_DEPENDENCE)
+        sequences.append(LejaSequence(box.laws[axis], breaks))
+
+    def attempts() -> Iterator[Attempt[Function]]:
+        interpolant, aim = SparseInterpolant(discrete, sequences, solve), _FIRST_SHARE * tol
+        while True:
+            interpolant.extend(aim, checks.floor)
+            u = interpolant.function(aim / 3)
+            estimate = floor._replace(algebraic=checks.error_of(u))
+            u, size = u.with_estimate(estimate.total), f"{len(interpolant.indices):,} solves"
+            yield Attempt(u.to(context.device), estimate, diagnosis=ROUGH_DEPENDENCE, size=size)
+            aim /= _TIGHTENING
+
+    return adapt(attempts(), tol, context, patience=3)
