@@ -92,7 +92,7 @@ class TangentStepper:
         return np.c_[self.initials[:, :1], self.initials[:, 1:] @ self.weights]
 
     def changes(self, stages: np.ndarray, start: float, end: float) -> list[np.ndarray]:
-        """The derivatives of a step's loads and of its Dirichlet data, as ``(size, stages, rates)``."""
+        """The rates of a step's loads and of its Dirichlet data, as ``(size, stages, rates)``."""
         places, traces = self.radau.places(start, end), self.radau.discrete.traces
         pairs = [
             (r.residual(stages, places), traces(r.total(r.values, places))) for r in self.rates

@@ -47,7 +47,7 @@ def _landmarks(field: Field, axis: int) -> tuple[list[float], list[float]]:
 def partitions_along(
     discrete: Discrete, data: Sequence[Integral], axis: int, y: np.ndarray, request: Request
 ) -> Iterator[Partition]:
-    """Partitions of one axis that resolve the data, with the other axes past space held at ``y``."""
+    """Partitions of an axis that resolve the data, with the other axes past space at ``y``."""
     box, rng = discrete.equation.box, np.random.default_rng(request.seed)
     for integral in (integral for integral in data if axis in integral.field.axes):
         field, nodes = integral.field, discrete.space.region(integral.region).nodes

@@ -6,13 +6,14 @@ take too many of those, so the mesh is cut along level sets of the argument.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 
 import numpy as np
 import sympy as sp
 
+from tnpde.core.context import check_time
 from tnpde.core.fields import expressions
 from tnpde.core.fields.field import Expression, Field
 from tnpde.core.spaces.fem.cuts import Level
@@ -24,6 +25,7 @@ SMALLEST = 1e-9  # the width of a cell that is split no more
 _BAND = 3.0  # the size of an argument below which tanh, erf or exp of it changes
 _STEEP = 24.0  # the change of an argument in one cell, past which the nodes may miss that band
 _CONTRAST = 10.0  # that a cell may hold of a diffusion, or of the base of a power
+_AROUND_POINT = 200, 25, 50  # cells in each dimension that a feature at a point may mark
 _MOST_SPLITS = 2000, 250, 300  # cells at a time in each dimension, past which cuts are cheaper
 
 
@@ -90,14 +92,15 @@ class Layer:
     last: float = 0.0
     count: int = 3
 
-    def hiding(self, mesh: Mesh) -> np.ndarray:
+    def hiding(self, mesh: Mesh, steep: float = _STEEP, smallest: float = SMALLEST) -> np.ndarray:
         """The cells in which the feature may lie between the nodes."""
         values = _on_cells(self.argument, _lattice(mesh.dim), mesh)
         least, change = abs(values).min(1), np.ptp(values, axis=1)
         near = least < _BAND * (not self.floor) + change / _CONTRAST
         near |= (values.min(1) < 0) & (values.max(1) > 0)
-        steep = change > (0.0 if self.floor else _STEEP)
-        return np.flatnonzero(near & steep & (widths(mesh) > SMALLEST))
+        return np.flatnonzero(
+            near & (change > steep * (not self.floor)) & (widths(mesh) > smallest)
+        )
 
     @cached_property
     def _ridges(self) -> list[Field]:
@@ -165,57 +168,56 @@ def _held(field: Field, argument: Expression, dim: int) -> Iterator[tuple[Field,
             yield field.held(place) if place else field, held
 
 
-def _floor(argument: Expression, mesh: Mesh) -> float:
-    """The least size of an argument that nears zero in some cell. It is zero if there is no such
-    cell, and if the argument gets there: a singularity cannot hide from refinement."""
-    points = _lattice(mesh.dim) @ mesh.cells.corners
+def _floor(argument: Expression, mesh: Mesh) -> float | None:
+    """The least size of an argument that nears zero in some cell, which is zero if it gets there.
+    None says that there is no such cell, or that the cells see a change of its sign."""
     values = _on_cells(argument, _lattice(mesh.dim), mesh)
     near = abs(values).min(1) < np.ptp(values, axis=1) / _CONTRAST
-    if not near.any() or values.min() <= 0 <= values.max():
-        return 0.0
-    starts = points[near].reshape(-1, mesh.dim)[:, list(argument.axes)]
-    floor = abs(argument.sample(nearest_zero(argument, starts, 24), check=False)).item()
-    return (
-        floor
-        if floor > 1e-18 * abs(values).max() and not _crosses(argument, floor, values)
-        else 0.0
-    )
+    if not near.any() or values.min() < 0 < values.max():
+        return None
+    starts = (_lattice(mesh.dim) @ mesh.cells.corners[near]).reshape(-1, mesh.dim)
+    sign, starts = np.sign(values.sum()), starts[:, list(argument.axes)]
+    least = local_maxima(lambda x: -sign * argument.sample(x, check=False), starts, 1, 24)
+    floor = sign * argument.sample(least, check=False).item()
+    return floor if floor > 1e-18 * abs(values).max() else 0.0
 
 
-def _crosses(argument: Expression, floor: float, values: np.ndarray) -> bool:
-    """Whether a least size is only the rounding error of a zero, as on a small closed curve."""
-    return floor < 1e-11 * abs(values).max() and any(
-        term.could_extract_minus_sign() for term in sp.Add.make_args(argument.expr)
-    )
+def _graded(mesh: Mesh, marks: Callable[[Mesh], np.ndarray], most: float) -> tuple[Mesh, bool]:
+    """The mesh after splitting marked cells while they are few, and whether none are left."""
+    while 0 < len(marked := marks(mesh)) <= most:
+        check_time()
+        mesh = mesh.refined(marked)
+    return mesh, not len(marked)
+
+
+def _resolved(mesh: Mesh, layer: Layer, singular: bool, tol: float) -> tuple[Mesh, list[Layer]]:
+    most, floor = _MOST_SPLITS[mesh.dim - 1], _floor(layer.argument, mesh) if singular else 0.0
+    if floor is None or not (singular or len(layer.hiding(mesh))):
+        return mesh, []
+    if singular and not floor:  # a singularity cannot hide, but grading it saves many solves
+        point = partial(replace(layer, floor=1.0).hiding, smallest=math.sqrt(tol) / 5)
+        return _graded(mesh, point, _AROUND_POINT[mesh.dim - 1])[0], []
+    # The first splits are kept in any case, since they find a small closed ridge.
+    layer = replace(layer, floor=floor)
+    mesh = _graded(mesh, layer.hiding, _AROUND_POINT[mesh.dim - 1])[0]
+    finer, seen = _graded(mesh, layer.hiding, most)
+    if seen:
+        return _graded(finer, partial(layer.hiding, steep=_BAND), most / 4)[0], []
+    if not floor:
+        return mesh, [replace(layer, last=max(10.0, 2 - math.log(tol)))]
+    sizes = abs(_on_cells(layer.argument, _lattice(mesh.dim), mesh))[layer.hiding(mesh)]
+    last = max(float(np.median(sizes)), 3 * floor)
+    return mesh, [replace(layer, last=last, count=1 + int(math.log(last / floor, _CONTRAST)))]
 
 
 def resolved_layers(
     mesh: Mesh, field: Field, diffusion: bool, tol: float
 ) -> tuple[Mesh, list[Layer]]:
     """The mesh, split around a field's narrow features; and the layers that are left to cut."""
-    layers, most = [], _MOST_SPLITS[mesh.dim - 1]
+    layers = []
     for expr, singular in arguments(field, diffusion).items():
-        whole = Expression(expr, field.box, field.name)
-        for held, argument in (
-            _held(field, whole, mesh.dim) if min(whole.axes, default=3) < mesh.dim else ()
-        ):
-            floor = _floor(argument, mesh) if singular else 0.0
-            if singular and not floor:
-                continue
-            layer, finer = Layer(held, argument, diffusion, floor), mesh
-            while 0 < len(marked := layer.hiding(finer)) <= most:
-                finer = finer.refined(marked)
-                mesh = finer if len(marked) <= most / 10 else mesh  # it finds a small closed ridge
-            if not len(marked):
-                mesh = finer
-            elif floor:
-                last = float(
-                    np.median(
-                        abs(_on_cells(argument, _lattice(mesh.dim), mesh))[layer.hiding(mesh)]
-                    )
-                )
-                count = 1 + max(0, int(math.log(last / floor, _CONTRAST)))
-                layers.append(replace(layer, last=max(last, 3 * floor), count=count))
-            else:
-                layers.append(replace(layer, last=max(10.0, 2 - math.log(tol))))
+        if not expr.free_symbols.isdisjoint(mesh.x):
+            for held, argument in _held(field, Expression(expr, field.box, field.name), mesh.dim):
+                mesh, uncut = _resolved(mesh, Layer(held, argument, diffusion), singular, tol)
+                layers += uncut
     return mesh, layers

@@ -20,6 +20,7 @@ from tnpde.core.functions.function import Function
 from tnpde.core.functions.separated import Separated
 from tnpde.core.limits import MAX_UNKNOWNS, AccuracyError
 from tnpde.core.spaces.box import Box
+from tnpde.core.spaces.fem.cells import Cells
 from tnpde.core.spaces.fem.mesh import Mesh
 from tnpde.core.spaces.laws import quantiles
 from tnpde.solver.discretisation.fem.discrete import Integral, integrals
@@ -32,6 +33,7 @@ from tnpde.solver.problems.nonlinearity import U
 
 _PATIENCE = 12  # refinements without progress: each only halves the cells at a singularity
 _DATA_SHARE = 1 / 3  # of the tolerance, for the features that the mesh does not follow
+_HOT = 0.06  # the share of an indicator past which a cell is split twice
 _UNCUT = 8  # how much more the richer space may err, where a cell holds a jump of the diffusion
 _EVALUATION = 1e-14  # the rounding error of a result's polynomials
 CONTRAST = (
@@ -134,16 +136,20 @@ class MeshSpaces:
         """The spaces after Dörfler marking. The values show where the error is, and the gradients
         what pollutes it from afar. Cells whose data are in doubt are marked too."""
         error, wide = math.sqrt(indicator[0].sum()), widths(self.base) > SMALLEST
-        rows = list(indicator) if error > tol / 100 or self.data_error <= _DATA_SHARE * tol else []
-        rows += [
-            p.unseen for p in self.probes if p.unseen.sum() * len(self.probes) > _DATA_SHARE * tol
-        ]
-        totals = (np.bincount(self.fitted.parents, row) * wide for row in rows)
+        allowed, parents = _DATA_SHARE * tol, self.fitted.parents
+        rows = list(indicator) if error > tol / 100 or self.data_error <= allowed else []
+        rows += [p.unseen for p in self.probes if p.unseen.sum() * len(self.probes) > allowed / 2]
+        totals = [np.bincount(parents, row) * wide for row in rows]
         marked = [_doerfler(total, 0.8 if error > 3 * tol else 0.6) for total in totals]
-        marked.append(np.flatnonzero(self._strayed > _DATA_SHARE * tol))
-        cells = np.unique(np.concatenate(marked)) if rows or len(marked[0]) else None
+        marked.append(np.flatnonzero(self._strayed > allowed / 2))
+        base = self.base.refined(np.unique(np.concatenate(marked)))
+        # A few cells that hold much of the error are at a singularity, and are split again.
+        hot = np.any([total > _HOT * total.sum() for total in totals[:2]], 0)
+        if error > 3 * tol and hot.any() and self.mesh.dim < 3:
+            owners = Cells(self.base.cells.corners[hot]).locate(base.cells.corners.mean(1))[0]
+            base = base.refined(np.flatnonzero(owners >= 0))
         interfaces = replace(self.interfaces, probes=self.probes).denser(self.mesh, indicator[1])
-        return MeshSpaces(self.base.refined(cells), interfaces, self.coarse.degree)
+        return MeshSpaces(base, interfaces, self.coarse.degree)
 
 
 def _doerfler(shares: np.ndarray, part: float) -> np.ndarray:
