@@ -30,21 +30,29 @@ INSIDE = ("inside",)  # in place of a boundary's name
 
 
 class Region(NamedTuple):
-    """A quadrature with ``nodes`` in the unit box and the domain's own ``weights``. ``jets`` hold
-    the basis functions at the nodes under (), and their derivatives under each (axis,)."""
+    """A quadrature with ``nodes`` in the unit box and the domain's ``weights``. ``jets`` hold the
+    basis functions at the nodes under (), and their derivatives under each (axis,). If there are
+    ``cells``, the rows of each share their columns."""
 
     nodes: np.ndarray
     weights: np.ndarray
     jets: dict[Derivative, Any]
+    cells: int = 0
 
     def matrix(self, values: Any = 1.0, trial: Derivative = (), test: Derivative = ()) -> Any:
         check_time()
-        left, right = self.jets[test], self.jets[trial]
+        left, right, weights = self.jets[test], self.jets[trial], self.weights * values
+        if self.cells:  # dense products, cell by cell, are several times quicker
+            shape = self.cells, len(weights) // self.cells, -1
+            blocks = left.data.reshape(shape).swapaxes(1, 2) @ (
+                weights.reshape(shape) * right.data.reshape(shape)
+            )
+            rows, columns = (jet.indices.reshape(shape)[:, 0] for jet in (left, right))
+            places = rows.repeat(rows.shape[1]), np.tile(columns, rows.shape[1]).ravel()
+            return scipy.sparse.csr_array((blocks.ravel(), places), (left.shape[1],) * 2)
         if 20 * left.nnz > math.prod(left.shape):  # of few elements and high degree
             left, right = left.toarray(), right.toarray()
-        return scipy.sparse.csr_array(
-            left.T @ (scipy.sparse.diags_array(self.weights * values) @ right)
-        )
+        return scipy.sparse.csr_array(left.T @ (scipy.sparse.diags_array(weights) @ right))
 
     def moments(self, values: np.ndarray, test: Derivative = ()) -> np.ndarray:
         """The integrals of columns of values against each basis function, or its derivative."""
@@ -143,7 +151,7 @@ class LagrangeSpace(SampledSpace):
             vertices = mesh.skfem.facets.T[mesh.facets(name)]
             which = (vertices[:, :, None] == mesh.skfem.t.T[cells][:, None]).argmax(2)
             local = mapped_rule(reference[which], count)[0]
-        return Region(nodes, weights, self.at(cells, local, slopes=name == INSIDE))
+        return Region(nodes, weights, self.at(cells, local, slopes=name == INSIDE), len(cells))
 
     def _gathered(self, blocks: np.ndarray, columns: np.ndarray, count: int) -> Any:
         """The matrix that takes each coefficient from one of its cells. There it is a row of

@@ -24,7 +24,7 @@ from tnpde.solver.discretisation.fem.elements import Region
 
 _ROUNDING_SHARE = 0.01  # of the tolerance, past which solves are refined iteratively
 _REFINEMENTS = 4
-_TIMED_ENTRIES = 50_000  # a smaller matrix says little about the cost of a large one
+_TIMED_UNKNOWNS = 2000  # a smaller matrix says little about the cost of a large one
 
 
 class SampledTerm(NamedTuple):
@@ -79,17 +79,13 @@ class Factoriser:
     """
 
     def __init__(self, dim: int, tol: float, context: Context) -> None:
-        self.tol, self.deadline, self._growth = (
-            tol,
-            context.deadline,
-            (1.0, 1.3, 1.8)[min(dim, 3) - 1],
-        )
-        self._last = 1e6, 0.1  # the entries of a matrix, and its seconds: at first a low guess
+        self.tol, self.deadline, self._growth = tol, context.deadline, (1.0, 1.3, 2.0)[dim - 1]
+        self._last = 1e4, 0.01  # the unknowns of a matrix, and its seconds: at first a low guess
 
     def lu(self, matrix: Any, pivoting: bool = True) -> Any:
         """SuperLU's factors of a matrix with a symmetric pattern."""
         check_time()
-        seconds = self._last[1] * (matrix.nnz / self._last[0]) ** self._growth
+        seconds = self._last[1] * (matrix.shape[0] / self._last[0]) ** self._growth
         if seconds > 1 + max(self.deadline.left, 0) + self.deadline.seconds / 8:
             raise self.deadline.failure
         start, options = time.monotonic(), {"SymmetricMode": True}
@@ -102,8 +98,8 @@ class Factoriser:
                 if not np.isfinite(diagonal).all():
                     raise ValueError("The coefficients overflow float64. Rescale them.") from None
                 matrix = matrix + scipy.sparse.diags_array(4 * EPSILON * diagonal + 1e-300)
-        if matrix.nnz > _TIMED_ENTRIES:
-            self._last = matrix.nnz, time.monotonic() - start
+        if matrix.shape[0] > _TIMED_UNKNOWNS:
+            self._last = matrix.shape[0], time.monotonic() - start
         return lu
 
 

@@ -132,6 +132,5 @@ class Interfaces:
                 mesh, cut_from = mesh.cut(cut)
                 parents = parents[cut_from]
         for layer in self.layers:
-            shares = layer.strayed(mesh)
-            np.maximum.at(errors, parents, shares.sum() * (shares > 0))
+            np.maximum.at(errors, parents, layer.strayed(mesh))
         return FittedMesh(mesh, parents, doubts, errors)

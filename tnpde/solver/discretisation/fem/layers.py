@@ -123,21 +123,22 @@ class Layer:
         return abs(level(self.argument, mesh.unit))[mesh.skfem.t].max(0) <= 1.01 * self.last
 
     def strayed(self, mesh: Mesh) -> np.ndarray:
-        """Each cell's share of the field's integral, where a curved feature leaves the straight
-        cells that were cut for it; and zero elsewhere."""
+        """For each cell, about the share of the field's integral that would be lost if a curved
+        feature everywhere left the straight cells that were cut for it as far as it does there."""
         inside, corners = self.holds(mesh), np.eye(mesh.dim + 1)
-        bent = np.ptp(_on_cells(self.argument, _lattice(mesh.dim), mesh), axis=1) > 2.5 * self.last
-        if self.floor or not (inside & bent).any():
+        if self.floor:  # its tails are algebraic, and the nodes see them
             return np.zeros(len(inside))
+        sizes = abs(_on_cells(self.argument, _lattice(mesh.dim), mesh))
+        leaks = np.where(inside, sizes.max(1) > 3 * self.last, np.exp(-sizes.min(1)) / _BAND)
         at_corners, at_centres = (
             abs(_on_cells(self.field, weights, mesh)) + 1e-300
             for weights in (corners, corners.mean(0, keepdims=True))
         )
         shares = []
         for power in (1, -1)[: 1 + self.diffusion]:
-            sizes = np.where(inside, (at_corners**power).mean(1), at_centres[:, 0] ** power)
-            shares.append(mesh.cells.volumes * sizes / (mesh.cells.volumes @ sizes))
-        return np.max(shares, 0) * (inside & bent)
+            means = np.where(inside, (at_corners**power).mean(1), at_centres[:, 0] ** power)
+            shares.append(mesh.cells.volumes @ (means * inside) / (mesh.cells.volumes @ means))
+        return max(shares) * leaks
 
 
 def nearest_zero(argument: Field, points: np.ndarray, rounds: int) -> np.ndarray:

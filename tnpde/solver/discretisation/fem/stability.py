@@ -92,7 +92,7 @@ def check_range(discrete: Discrete, rng: np.random.Generator) -> None:
     laws, mean = box.laws_of(box.random), discrete.form(discrete.draw(4, rng)).mean()
     mode, parts = _magnified(discrete, Inverse(discrete, mean), rng)[:, 0], []
     for form in filter(discrete.varies, forms):
-        _, weights, jets = discrete.space.region(form.region)
+        _, weights, jets, _ = discrete.space.region(form.region)
         density = sum(t.scale * (jets[t.trial] @ mode) * (jets[t.test] @ mode) for t in form.terms)
         if total := abs(weights * density).sum():
             rows = rng.choice(len(weights), 128, p=abs(weights * density) / total)
