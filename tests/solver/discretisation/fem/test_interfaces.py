@@ -57,3 +57,14 @@ def test_a_jump_of_a_callable():
     pde = tn.PDE(SQUARE, lambda points: 1 + 99 * (points[:, 0] > 0.37), bc=DRIVEN)
     exact = sp.Min(x, 0.37) + sp.Max(x - 0.37, 0) / 100
     assert sampled_error(tn.solve(pde, 0, 1e-2), exact, SQUARE) < 1e-2
+
+
+def test_a_round_inclusion_of_a_callable():
+    square, ratio = (x - 0.5) ** 2 + (y - 0.5) ** 2, sp.Rational(99, 101)
+    exact = (x - 0.5) * (1 - ratio * 0.09 / sp.Max(square, 0.09))
+
+    def diffusion(points):
+        return 1 + 99 * (((points - 0.5) ** 2).sum(1) < 0.09)
+
+    u = tn.solve(tn.PDE(SQUARE, diffusion, bc=tn.Dirichlet(exact)), 0, 1e-3)
+    assert sampled_error(u, exact, SQUARE) < 1e-3

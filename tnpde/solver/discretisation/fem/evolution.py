@@ -80,8 +80,8 @@ class TangentStepper:
     def __init__(
         self, problem: Problem, rates: Sequence[Problem], weights: np.ndarray, radau: Radau
     ) -> None:
-        used, discrete = weights.any(1), radau.discrete
-        rates = [rate for rate, wanted in zip(rates, used, strict=True) if wanted]
+        used, discrete = np.flatnonzero(weights.any(1)), radau.discrete
+        rates = [rates[k] for k in used]
         self.radau, self.weights = radau, weights[used]
         self.initials = radau.projected([problem.initial, *(rate.initial for rate in rates)])
         self.rates = [
@@ -124,7 +124,8 @@ class MarchAdjoint(Derivatives):
     ) -> None:
         self.march, self.count, problem = march, len(rates), march.problem
         self.rates = [rate.bound({}, problem.equation.box) for rate in rates]
-        self.data, self._tangents = rate_data(self.rates), {}  # type: ignore[var-annotated]
+        self.data = rate_data(self.rates)
+        self._tangents: dict[int, Function] = {}
         spaces = MeshSpaces.first(spaces, self.data, tol)
         pilot = Discrete(problem.equation, problem.source, spaces.coarse, march.factoriser)
         y = pilot.draw(1, np.random.default_rng(0))[0]
@@ -168,12 +169,12 @@ class MarchAdjoint(Derivatives):
         )
         dual = representer(functional.load, self.found.spaces.fine)
         try:
-            for step in pairwise(ends):
-                history.append(radau.stages(history[-1][:, -1:], *step, tol))
-            for step in reversed(list(pairwise(ends))):
+            for start, end in pairwise(ends):
+                history.append(radau.stages(history[-1][:, -1:], start, end, tol))
+            for start, end in reversed(list(pairwise(ends))):
                 stages = history.pop()
-                dual, *duals = radau.linearised(stages, *step, tol).backward(dual)
-                for weights, change in zip(duals, stepper.changes(stages, *step), strict=True):
+                dual, *duals = radau.linearised(stages, start, end, tol).backward(dual)
+                for weights, change in zip(duals, stepper.changes(stages, start, end), strict=True):
                     slopes += np.tensordot(weights, change)
         except Rejected:  # tangents can split a step
             return super().pull(functional)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import sympy as sp
@@ -106,7 +107,8 @@ class FiniteElement:
         equation, box, iterate = problem.equation, problem.equation.box, at.to("cpu")
         assert equation.nonlinearity is not None
         derivative = (equation.nonlinearity if frozen is None else Nonlinearity(frozen)).derivative
-        size, known = math.exp(at.separated.log_norm), []  # type: ignore[var-annotated]
+        size = math.exp(at.separated.log_norm)
+        known: list[Any] = []
 
         def composed(expr: sp.Expr, extra: Field | None = None) -> Field:
             def values(points: torch.Tensor) -> np.ndarray:

@@ -14,12 +14,13 @@ from typing import NamedTuple
 import numpy as np
 
 from tnpde.core.context import check_time
-from tnpde.core.fields.field import Expression, Slope
+from tnpde.core.fields.field import BlackBox, Expression, Slope
 from tnpde.core.spaces.fem.cuts import Level, edges
 from tnpde.core.spaces.fem.mesh import Mesh
 from tnpde.solver.discretisation.fem.discrete import Integral
+from tnpde.solver.discretisation.fem.elements import INSIDE
 from tnpde.solver.discretisation.fem.layers import Layer, arguments, level, resolved_layers, widths
-from tnpde.solver.discretisation.fem.probes import Probe
+from tnpde.solver.discretisation.fem.probes import Probe, jump_levels
 
 _FIRST_CELLS = 10, 200, 200  # so that the first quadrature is a fair sample of the fields
 _MOST_CELLS = 40_000, 40_000, 5_000  # that an interface alone may ask for
@@ -80,6 +81,10 @@ class Interfaces:
             for switch, jumps in given.switches():
                 jumps |= switch.key in switches and switches[switch.key][1]
                 switches[switch.key] = partial(level, switch), jumps
+            if isinstance(given, BlackBox) and integral.region == INSIDE:
+                # Their size says nothing of the distance, so the probe judges these cuts.
+                cuts = enumerate(jump_levels(integral, mesh))
+                switches |= {(given.key, k): (cut, False) for k, cut in cuts}
             mesh, found = resolved_layers(mesh, given, integral.is_diffusion, tol)
             layers = {layer.argument.key: layer for layer in found} | layers
             symbols = (argument.free_symbols for argument in arguments(given))

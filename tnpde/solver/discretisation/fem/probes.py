@@ -1,18 +1,23 @@
 """Dense samples of a field that shows no formula, against what the quadrature saw of it."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from tnpde.core.spaces.fem.cells import mapped_rule
+from tnpde.core.spaces.fem.cuts import Level
+from tnpde.core.spaces.fem.mesh import Mesh
 from tnpde.core.spaces.laws import quantiles
 from tnpde.solver.discretisation.fem.discrete import Integral
 from tnpde.solver.discretisation.fem.elements import LagrangeSpace
+from tnpde.solver.discretisation.fem.layers import level
 
 _POINTS = 2**15  # of each probe, beside one near each corner of each cell
 _PLACES = 4  # the values of time and of the parameters, among which those are shared
 _RIM = 0.02  # the share of a cell that lies beyond its outermost nodes
-_KEPT = 256
+_KEPT = 256  # points to which the next probe returns
+_GAP_POINTS = 4096  # at which the values of a callable are searched for gaps
 
 
 @dataclass(frozen=True)
@@ -93,3 +98,23 @@ def _missed(
     excess = np.maximum(probed - high, low - probed)
     surprising = excess > 2 * (high - low) + 1e-6 * abs(probed)
     return surprising * weights * excess / (weights @ abs(probed) + 1e-300)
+
+
+def jump_levels(integral: Integral, mesh: Mesh) -> list[Level]:
+    """Functions that change sign where a callable jumps across a wide gap in its values."""
+    field = integral.field
+    laws, points = (
+        field.box.laws[mesh.dim :],
+        mesh.cells.draw(_GAP_POINTS, np.random.default_rng(0)),
+    )
+    place = quantiles(laws, np.full((1, len(laws)), 0.47))
+
+    def beyond(height: float, unit: np.ndarray) -> np.ndarray:
+        return level(field, np.c_[unit, np.tile(place, (len(unit), 1))]) - height
+
+    values = np.sort(beyond(0.0, points))[2:-2]
+    scaled = np.log(abs(values) + 1e-300) if integral.is_diffusion else values
+    # Near a jump many values crowd on both sides, unlike in the tail of a peak.
+    gaps, crowds = np.diff(scaled)[1:-1], scaled[3:] - scaled[:-3]
+    wide = 1 + np.flatnonzero((abs(gaps) > np.ptp(scaled) / 12) & (abs(gaps) > 0.95 * abs(crowds)))
+    return [partial(beyond, (values[k] + values[k + 1]) / 2) for k in wide]
