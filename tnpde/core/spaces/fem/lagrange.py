@@ -1,4 +1,4 @@
-"""Lagrange elements of any degree on simplices, where scikit-fem has none of its own."""
+"""Lagrange elements of any degree on simplices, where scikit-fem has none of its entity."""
 
 from functools import cache
 from itertools import combinations_with_replacement

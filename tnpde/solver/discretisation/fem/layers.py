@@ -1,0 +1,224 @@
+"""The smooth features of an expression that are narrower than a cell: peaks, ridges and fronts.
+
+Each lies where an argument of the expression is small, and the argument is smooth on the scale of
+the mesh even where the expression is not. Cells are split around a peak. A ridge or a front would
+take too many of those, so the mesh is cut along level sets of the argument.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
+
+import numpy as np
+import sympy as sp
+
+from tnpde.core.context import check_time
+from tnpde.core.fields import expressions
+from tnpde.core.fields.field import Expression, Field
+from tnpde.core.spaces.fem.cuts import Level
+from tnpde.core.spaces.fem.mesh import Mesh
+from tnpde.core.spaces.fem.patches import exponents
+from tnpde.core.spaces.search import bulk, local_maxima, scatter
+
+SMALLEST = 1e-9  # the width of a cell that is split no more
+_BAND = 3.0  # the size of an argument below which tanh, erf or exp of it changes
+_STEEP = 24.0  # the change of an argument in one cell, past which the nodes may miss that band
+_CONTRAST = 10.0  # that a cell may hold of a diffusion, or of the base of a power
+_AROUND_POINT = 200, 25, 50  # cells in each dimension that a feature at a point may mark
+_MOST_SPLITS = 2000, 250, 300  # cells at a time in each dimension, past which cuts are cheaper
+
+
+def level(field: Field, unit: np.ndarray) -> np.ndarray:
+    """A field of space at points of the unit box, and zero where it has no value."""
+    return np.nan_to_num(field.sample(unit[:, list(field.axes)], check=False), posinf=0, neginf=0)
+
+
+def widths(mesh: Mesh) -> np.ndarray:
+    return mesh.cells.volumes ** (1 / mesh.dim)
+
+
+@cache
+def _lattice(dim: int) -> np.ndarray:
+    """Evenly spaced barycentric coordinates."""
+    points = exponents(dim, 4) / 4
+    return np.c_[points, 1 - points.sum(1)]
+
+
+def _on_cells(field: Field, weights: np.ndarray, mesh: Mesh) -> np.ndarray:
+    points = weights @ mesh.cells.corners
+    return level(field, points.reshape(-1, mesh.dim)).reshape(points.shape[:2])
+
+
+def arguments(field: Field, diffusion: bool = False) -> dict[sp.Expr, bool]:
+    """The critical arguments of an expression, and whether it is singular at their zeros. The
+    factors of a ``diffusion`` count too, since the solution has a layer where one nears zero."""
+    if not isinstance(field, Expression):
+        return {}
+    found = dict(expressions.critical(field.expr))
+    for product in field.expr.atoms(sp.Mul):  # SymPy splits exp(a + b) into its factors
+        number, rest = product.as_coeff_Mul()
+        powers = [f.exp for f in sp.Mul.make_args(rest) if isinstance(f, sp.exp)]
+        log = float(sp.log(abs(number))) if powers else 0.0
+        if len(powers) > 1 or abs(log) > _STEEP:
+            found = {key: singular for key, singular in found.items() if key not in powers}
+            found[sp.Add(*powers, log * (log < -_STEEP or not any(map(_is_even, powers))))] = False
+    piecewise = isinstance(field.expr, sp.Piecewise)
+    for branch in [pair.expr for pair in field.expr.args] if piecewise else [field.expr]:
+        for factor in sp.Mul.make_args(branch) if diffusion else ():
+            base = factor.base if factor.is_Pow else factor
+            if not (isinstance(base, sp.exp) or any(j for _, j in expressions.switches(base))):
+                found[base] = True
+    return found
+
+
+def _is_even(expr: sp.Expr) -> bool:
+    """Whether an exponent has a sign, so that a factor before it is an amplitude and no shift."""
+    return bool(expr.is_nonpositive)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """Where an ``argument`` of a field is small. Both are functions of space alone.
+
+    If the field is singular at the argument's zeros, the ``floor`` is the argument's least size.
+    ``count`` is that of the level sets on each side, and ``last`` is the outermost.
+    """
+
+    field: Field
+    argument: Expression
+    diffusion: bool
+    floor: float = 0.0
+    last: float = 0.0
+    count: int = 3
+
+    def hiding(self, mesh: Mesh, steep: float = _STEEP, smallest: float = SMALLEST) -> np.ndarray:
+        """The cells in which the feature may lie between the nodes."""
+        values = _on_cells(self.argument, _lattice(mesh.dim), mesh)
+        least, change = abs(values).min(1), np.ptp(values, axis=1)
+        near = least < _BAND * (not self.floor) + change / _CONTRAST
+        near |= (values.min(1) < 0) & (values.max(1) > 0)
+        return np.flatnonzero(
+            near & (change > steep * (not self.floor)) & (widths(mesh) > smallest)
+        )
+
+    @cached_property
+    def _ridges(self) -> list[Field]:
+        """Fields whose zeros hold the argument's extremes, where a cut needs vertices."""
+        box, expr = self.argument.box, self.argument.expr
+        slopes = (expr.diff(box.x[a]).replace(sp.DiracDelta, lambda *_: 0) for a in box.space)
+        factors = (factor for slope in slopes for factor in sp.Mul.make_args(slope))
+        bases = dict.fromkeys(factor.base if factor.is_Pow else factor for factor in factors)
+        return [Expression(base, box, self.field.name) for base in bases if base.free_symbols]
+
+    def levels(self) -> Iterator[Level]:
+        """The functions along whose zeros to cut, from the middle of the feature outwards."""
+        yield from (partial(level, ridge) for ridge in self._ridges)
+        heights = np.geomspace(3 * self.floor or _BAND / 2, self.last, self.count)
+        for height in np.r_[0, np.c_[heights, -heights].ravel()]:
+            yield lambda unit, height=height: level(self.argument, unit) - height  # type: ignore[misc]
+
+    def holds(self, mesh: Mesh) -> np.ndarray:
+        """Which cells of the cut mesh lie between the outermost level sets."""
+        return abs(level(self.argument, mesh.unit))[mesh.skfem.t].max(0) <= 1.01 * self.last
+
+    def strayed(self, mesh: Mesh) -> np.ndarray:
+        """For each cell, about the share of the field's integral that would be lost if a curved
+        feature everywhere left the straight cells that were cut for it as far as it does there."""
+        inside, corners = self.holds(mesh), np.eye(mesh.dim + 1)
+        if self.floor:  # its tails are algebraic, and the nodes see them
+            return np.zeros(len(inside))
+        sizes = abs(_on_cells(self.argument, _lattice(mesh.dim), mesh))
+        leaks = np.where(inside, sizes.max(1) > 3 * self.last, np.exp(-sizes.min(1)) / _BAND)
+        at_corners, at_centres = (
+            abs(_on_cells(self.field, weights, mesh)) + 1e-300
+            for weights in (corners, corners.mean(0, keepdims=True))
+        )
+        shares = []
+        for power in (1, -1)[: 1 + self.diffusion]:
+            means = np.where(inside, (at_corners**power).mean(1), at_centres[:, 0] ** power)
+            shares.append(mesh.cells.volumes @ (means * inside) / (mesh.cells.volumes @ means))
+        return max(shares) * leaks
+
+
+def nearest_zero(argument: Field, points: np.ndarray, rounds: int) -> np.ndarray:
+    """A point of the argument's axes at which it is least in size, with likely parameters."""
+    laws = argument.box.laws_of(argument.axes)
+
+    def nearness(shares: np.ndarray) -> np.ndarray:
+        return -abs(argument.sample(bulk(laws, shares), check=False))
+
+    return bulk(laws, local_maxima(nearness, points, 1, rounds))
+
+
+def _held(field: Field, argument: Expression, dim: int) -> Iterator[tuple[Field, Expression]]:
+    """The field and its argument as functions of space: at the time and the parameters where the
+    argument is least, and at middle ones."""
+    box, others = field.box, [axis for axis in field.axes if axis >= dim]
+    middle = dict(
+        zip(others, bulk(box.laws_of(others), np.full((1, len(others)), 0.47))[0], strict=True)
+    )
+    places = [middle]
+    if argument.axes[-1] >= dim:
+        starts = scatter(np.random.default_rng(0), 200, len(argument.axes))
+        least = zip(argument.axes, nearest_zero(argument, starts, 12)[0], strict=True)
+        places.append(middle | {axis: x for axis, x in least if axis >= dim})
+    for place in places:
+        held = argument.held(place) if place else argument
+        if isinstance(held, Expression) and held.axes:
+            yield field.held(place) if place else field, held
+
+
+def _floor(argument: Expression, mesh: Mesh) -> float | None:
+    """The least size of an argument that nears zero in some cell, which is zero if it gets there.
+    None says that there is no such cell, or that the cells see a change of its sign."""
+    values = _on_cells(argument, _lattice(mesh.dim), mesh)
+    near = abs(values).min(1) < np.ptp(values, axis=1) / _CONTRAST
+    if not near.any() or values.min() < 0 < values.max():
+        return None
+    starts = (_lattice(mesh.dim) @ mesh.cells.corners[near]).reshape(-1, mesh.dim)
+    sign, starts = np.sign(values.sum()), starts[:, list(argument.axes)]
+    least = local_maxima(lambda x: -sign * argument.sample(x, check=False), starts, 1, 24)
+    floor = sign * argument.sample(least, check=False).item()
+    return floor if floor > 1e-18 * abs(values).max() else 0.0
+
+
+def _graded(mesh: Mesh, marks: Callable[[Mesh], np.ndarray], most: float) -> tuple[Mesh, bool]:
+    """The mesh after splitting marked cells while they are few, and whether none are left."""
+    while 0 < len(marked := marks(mesh)) <= most:
+        check_time()
+        mesh = mesh.refined(marked)
+    return mesh, not len(marked)
+
+
+def _resolved(mesh: Mesh, layer: Layer, singular: bool, tol: float) -> tuple[Mesh, list[Layer]]:
+    most, floor = _MOST_SPLITS[mesh.dim - 1], _floor(layer.argument, mesh) if singular else 0.0
+    if floor is None or not (singular or len(layer.hiding(mesh))):
+        return mesh, []
+    if singular and not floor:  # a singularity cannot hide, but grading it saves many solves
+        point = partial(replace(layer, floor=1.0).hiding, smallest=math.sqrt(tol) / 5)
+        return _graded(mesh, point, _AROUND_POINT[mesh.dim - 1])[0], []
+    # The first splits are kept in any case, since they find a small closed ridge.
+    layer = replace(layer, floor=floor)
+    mesh = _graded(mesh, layer.hiding, _AROUND_POINT[mesh.dim - 1])[0]
+    finer, seen = _graded(mesh, layer.hiding, most)
+    if seen:
+        return _graded(finer, partial(layer.hiding, steep=_BAND), most / 4)[0], []
+    if not floor:
+        return mesh, [replace(layer, last=max(10.0, 2 - math.log(tol)))]
+    sizes = abs(_on_cells(layer.argument, _lattice(mesh.dim), mesh))[layer.hiding(mesh)]
+    last = max(float(np.median(sizes)), 3 * floor)
+    return mesh, [replace(layer, last=last, count=1 + int(math.log(last / floor, _CONTRAST)))]
+
+
+def resolved_layers(
+    mesh: Mesh, field: Field, diffusion: bool, tol: float
+) -> tuple[Mesh, list[Layer]]:
+    """The mesh, split around a field's narrow features; and the layers that are left to cut."""
+    layers = []
+    for expr, singular in arguments(field, diffusion).items():
+        if not expr.free_symbols.isdisjoint(mesh.x):
+            for held, argument in _held(field, Expression(expr, field.box, field.name), mesh.dim):
+                mesh, uncut = _resolved(mesh, Layer(held, argument, diffusion), singular, tol)
+                layers += uncut
+    return mesh, layers
