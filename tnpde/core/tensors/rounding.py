@@ -37,7 +37,7 @@ def svd(matrix: Tensor, full_matrices: bool = False) -> tuple[Tensor, Tensor, Te
 def pseudoinverse(matrix: Tensor, rtol: float) -> Tensor:
     """As ``torch.linalg.pinv``, which cannot choose the method of its SVD."""
     left, values, right = svd(matrix)
-    return right.T * torch.where(values > rtol * values[0], 1 / values, 0) @ left.T
+    return right.T * torch.where(values > rtol * values[:1], 1 / values, 0) @ left.T
 
 
 def left_singular(matrix: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,6 @@
 """``learn``: a Green's function of neural networks, for one family of sources."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -12,7 +13,7 @@ from tnpde.core.estimate import Estimate
 from tnpde.core.fields.field import Field
 from tnpde.core.functions.function import Function
 from tnpde.core.kernels.low_rank import DecGreenNetTT
-from tnpde.core.limits import AccuracyError, check_tol
+from tnpde.core.limits import AccuracyError, OutOfTime, check_tol
 from tnpde.core.spaces.features import Features
 from tnpde.core.tensors import export
 from tnpde.core.tensors.train import Train
@@ -95,11 +96,16 @@ def learn(
     context, options = prepared.context(long=True), Alternating(tol, features.trained)
     with context.deadline.enforced():
         stepper = HeadSteps(model, prepared.polynomials(context), fields, options, context)
-        history = run(stepper, progress=progress)
+        try:
+            interrupted = run(stepper, progress=progress).stopped == "interrupted"
+        except OutOfTime:
+            if stepper.error == math.inf:
+                raise
+            interrupted = False  # the model is back at its best step
     result = LearnedGreen(prepared, model, bindings, progress)
-    if history.stopped == "interrupted" and not history.best_step:
+    if interrupted and stepper.error == math.inf:
         raise KeyboardInterrupt
-    cause = "training was interrupted" if history.stopped == "interrupted" else stepper.cause
+    cause = "training was interrupted" if interrupted else stepper.cause
     attempt = Attempt(result, Estimate(stepper.error), diagnosis=cause or SHORTFALL)
     return adapt([attempt], tol, context)
 
