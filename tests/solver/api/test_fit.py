@@ -144,3 +144,9 @@ def test_data_on_a_grid_are_judged_between_its_lines(jitter):
     assert sampled_error(u, sp.exp(a * b), SQUARE) < 1e-5
     with pytest.raises(tn.AccuracyError, match="held-out slices"):
         tn.fit((points, np.tanh(10 * (x - 0.5)) + y), SQUARE, 1e-3)
+
+
+def test_a_jump_is_no_lost_peak():
+    line = tn.Box([(0, 1)])
+    u = tn.fit(lambda p: p[:, 0] > 0.4, line, 0.1)
+    assert sampled_error(u, sp.Piecewise((1, line.x[0] > 0.4), (0, True)), line) < 0.1

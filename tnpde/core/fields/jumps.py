@@ -1,7 +1,7 @@
 """Derivatives of expressions with respect to a symbol, and the jumps that those would miss.
 
 Where a symbol moves a jump, the true derivative has a Dirac mass on it, which no sample of the
-pointwise derivative sees.
+pointwise derivative sees. Where it moves a singularity, the derivative is not integrable.
 """
 
 from collections.abc import Callable, Mapping
@@ -50,12 +50,14 @@ def check_fixed(
     name = name[0].lower() + name[1:]
     if (
         any(is_jump and moves(level) for level, is_jump in expressions.switches(expr))
-        or any(_jumps(part, moves, values, box) for part in parts)
-        or (unknown is not None and _jumps(expr, lambda node: node.has(unknown), values, box))
+        or any(_jumps(part, moves, values, box, True) for part in parts)
+        or (
+            unknown is not None and _jumps(expr, lambda node: node.has(unknown), values, box, False)
+        )
     ):
         raise ValueError(
-            f"{symbol} moves a jump of {name}, and no gradient sees that. Smooth the jump, or "
-            f"detach the tensor."
+            f"{symbol} moves a jump of {name}, or a singularity, and no gradient sees that. Smooth "
+            f"it, or detach the tensor."
         )
     if unevaluated := derivative(expr, symbol).atoms(sp.Derivative):
         raise ValueError(
@@ -65,9 +67,14 @@ def check_fixed(
 
 
 def _jumps(
-    expr: sp.Expr, moves: Callable[[sp.Basic], bool], values: Mapping[sp.Symbol, float], box: Box
+    expr: sp.Expr,
+    moves: Callable[[sp.Basic], bool],
+    values: Mapping[sp.Symbol, float],
+    box: Box,
+    poles: bool,
 ) -> bool:
-    """Whether the expression jumps where one of its moving subexpressions changes sign."""
+    """Whether the expression jumps, or with ``poles`` is singular, where one of its moving
+    subexpressions changes sign."""
     nodes = [node for node in set(sp.preorder_traversal(expr)) if isinstance(node, sp.Expr)]
     if not any(_may_jump(node) and moves(node) for node in nodes):
         return False
@@ -88,20 +95,21 @@ def _jumps(
     for level in filter(moves, levels):
         low, high = _sign_changes(partial(at, level), samples)
         middle, way = (low + high) / 2, (high - low) / abs(high - low).max(1, keepdims=True)
+        steps = np.array([[1e-7], [1e-10]]) * [-1, 1, 2]
+        wide, narrow = (np.array([at(expr, middle + s * way) for s in row]) for row in steps)
         with np.errstate(all="ignore"):
-            wide, narrow = (
-                abs(at(expr, middle + step * way) - at(expr, middle - step * way))
-                for step in (1e-7, 1e-10)
-            )
-            size = abs(at(expr, middle + 1e-7 * way))
-            if ((abs(narrow / wide - 1) < 0.3) & (narrow > 1e-6 * size)).any():
+            # A continuous function's differences shrink with the step; a jump's do not.
+            (across, beside), size = abs(np.diff(narrow, axis=0)), abs(wide[1])
+            ratios = abs(np.diff(narrow, axis=0) / np.diff(wide, axis=0))
+            jump = (abs(ratios[0] - 1) < 0.3) & (across > 1e-6 * size)
+            if jump.any() or (poles and ((ratios[1] > 0.1) & (beside > 1e-4 * size)).any()):
                 return True
     return False
 
 
 def _may_jump(node: sp.Basic) -> bool:
     if node.is_Pow:
-        return not (node.exp.is_nonnegative or node.base.is_positive)
+        return not ((node.exp.is_nonnegative and node.exp.is_integer) or node.base.is_positive)
     return isinstance(node, sp.Function) and not isinstance(node, _CONTINUOUS)
 
 

@@ -105,11 +105,12 @@ def fit(
         try:
             return SampledFit(field, model, scheme, scheme.max_evaluations, context).run(tol)
         except AccuracyError as error:
-            raise min(error, failure or error, key=_best_estimate) from None
+            # The remedy for a missed peak is the cross approximation that has failed already.
+            raise min(failure or error, error, key=_best_estimate) from None
 
 
 def _best_estimate(error: AccuracyError) -> float:
-    return math.inf if error.best is None else error.best.error_estimate
+    return math.inf if error.best is None else min(error.best.error_estimate, 1.0)
 
 
 def _separations(

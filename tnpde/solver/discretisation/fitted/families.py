@@ -99,7 +99,8 @@ class FittedSpace:
         for slack in (10, 1, 0.5, 0.5, 0.5, 0.5, 0.5, 0.5):
             network = hidden.grown(network, target, slack * tol, most, rng, deadline)
             network = hidden.trained(network, target, tol, min(8, 600 // network.size), deadline)
-            convergence.record(misfit := target.misfit(network))
+            misfit = target.misfit(network)
+            convergence.record(misfit * network.size)  # it must fall faster than the width grows
             if misfit <= tol or convergence.stalled(1) or deadline.passed:
                 break
         return network

@@ -61,7 +61,7 @@ def grown(
         # Within a block the pool is only read, and what it owes is paid in one product.
         overlaps, squares = pool @ residual, pool.norm(dim=1) ** 2
         convergence.record(float(residual.norm()))
-        if residual.norm() < 1e-2 and convergence.stalled(2):
+        if residual.norm() < 1e-2 and convergence.stalled(4):
             break  # what is left is finer than any candidate
         blur, new = 1e-12 * squares, new[:0]
         while len(new) < 16 and len(chosen) < room and residual.norm() > tol:

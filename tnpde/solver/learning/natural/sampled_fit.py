@@ -2,6 +2,7 @@
 
 import math
 from contextlib import suppress
+from itertools import product
 
 import numpy as np
 import torch
@@ -43,15 +44,24 @@ def known_features(field: Field) -> np.ndarray:
 
 def pointwise_error(function: Function, points: Tensor, values: Tensor) -> float:
     """The least ``tol`` at which a function's values at these unit points keep the contract: to
-    within 100 ``tol`` of the largest value, and a tenth of it. Laws' tails do not count."""
-    share = shares(function.box.laws, points.cpu().numpy())[:, [bool(x) for x in function.box.laws]]
+    within 100 ``tol`` of the largest value, and a tenth of it. The tails of laws do not count."""
+    laws = function.box.laws
+    share = shares(laws, points.cpu().numpy())[:, [bool(law) for law in laws]]
     likely = torch.from_numpy((abs(share - 0.5) < 0.49).all(1)).to(points.device)
-    if not values[likely].any():
+    top, points, values = values.abs().max(), points[likely], values[likely]
+    if not values.any():
         return 0.0
-    misfit = float(
-        (function.at_unit(points[likely]) - values[likely]).abs().max() / values.abs().max()
-    )
-    return misfit / 100 if misfit <= 0.1 else 1.0
+    misfits = (function.at_unit(points) - values) / top
+    if (width := 4 * function.error_estimate**2) > 1e-3:
+        # A jump is smeared over about that width, within which the function passes the target's
+        # value. It never reaches that of a peak which it has lost.
+        for axis, step in product(range(len(laws)), (-1, -0.5, -0.2, 0.2, 0.5, 1)):
+            if len(rows := (misfits.abs() > 0.1).nonzero()[:, 0]):
+                near = points[rows]
+                near[:, axis] = (near[:, axis] + step * width).clamp(0, 1)
+                beyond = (function.at_unit(near) - values[rows]) / top * misfits[rows].sign()
+                misfits[rows] *= beyond > 0.1
+    return misfit / 100 if (misfit := float(misfits.abs().max())) <= 0.1 else 1.0
 
 
 class SampledFit(Fit):
