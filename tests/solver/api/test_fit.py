@@ -144,3 +144,10 @@ def test_data_on_a_grid_are_judged_between_its_lines(jitter):
     assert sampled_error(u, sp.exp(a * b), SQUARE) < 1e-5
     with pytest.raises(tn.AccuracyError, match="held-out slices"):
         tn.fit((points, np.tanh(10 * (x - 0.5)) + y), SQUARE, 1e-3)
+
+
+def test_the_integral_of_a_narrow_peak_is_checked_and_right():
+    box = tn.Box([(0, 1)] * 2)
+    a, b = box.x[0] - 0.3, box.x[1] - 0.6
+    u = tn.fit(sp.exp(-(a**2 + b**2 + a * b) / 1e-7), box, tol=1e-4)
+    assert u.integral().item() == pytest.approx(2e-7 * np.pi / 3**0.5, rel=1e-2)

@@ -13,6 +13,7 @@ from tnpde.core.tensors.modes import mode_vectors
 
 _RADII = 4.0 ** -np.arange(1, 9)
 _MAX_PEAKS = 64
+_TEMPERING = np.r_[2 ** -np.arange(1, 4.6, 0.5), 0]
 
 
 class PeakSearch:
@@ -113,11 +114,39 @@ def validate(
     return error, points[np.argsort(-parts)]
 
 
-def _marginal(guess: Separated, site: int, columns: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
+def mean_misfit(
+    function: Objective, guess: Separated, laws: Laws, rng: np.random.Generator, count: int = 256
+) -> float:
+    """The size of the mean of ``function - guess``, raised by its standard error.
+
+    A part that is too wide and low for L2 to see may hold much of the mean. So this is importance
+    sampling from ever flatter powers of the marginals of ``guess²``, down to the uniform law.
+    """
+    cells = [_marginal(guess, k, v, 1e-30) for k, v in enumerate(mode_vectors(guess.train))]
+    points = np.empty((len(_TEMPERING), count, len(cells)))
+    logs = np.zeros((len(_TEMPERING), len(_TEMPERING) * count))
+    for axis, (edges, cdf) in enumerate(cells):
+        widths = np.diff(edges)
+        densities = (np.diff(cdf).clip(min=1e-20) / widths) ** _TEMPERING[:, None]
+        densities /= (densities @ widths)[:, None]
+        for row, density in zip(points, densities, strict=True):
+            row[:, axis] = np.interp(
+                rng.random(count), np.r_[0, (density * widths).cumsum()], edges
+            )
+        logs += np.log(densities)[:, np.searchsorted(edges[1:-1], points[..., axis].ravel())]
+    unit = quantiles(laws, points.reshape(-1, len(cells)).clip(1e-15, 1 - 1e-15))
+    misfit = function(unit) - guess(torch.from_numpy(unit)).numpy()
+    weighted = misfit * np.exp(math.log(len(logs)) - np.logaddexp.reduce(logs))
+    return float(abs(weighted.mean()) + weighted.std() / math.sqrt(len(weighted)))
+
+
+def _marginal(
+    guess: Separated, site: int, columns: torch.Tensor, floor: float = 1.0
+) -> tuple[np.ndarray, np.ndarray]:
     """The edges of cells around a site's nodes, and a distribution function at them."""
     part = guess.partitions[site]
     weights = part.rule[1]
     mass = (legendre.at_nodes(part, part) @ columns).square().sum(1).numpy() * weights
-    mass += 1 / (len(guess.axes) * part.size)  # the nodes crowd where the function is rough
+    mass += floor / (len(guess.axes) * part.size)  # the nodes crowd where the function is rough
     edges = np.r_[0, np.cumsum(np.maximum(weights, 1e-15))]
     return edges / edges[-1], np.r_[0, np.cumsum(mass)] / mass.sum()

@@ -111,13 +111,8 @@ class Expansion:
 
     def at_unit(self, unit: Tensor) -> Tensor:
         """Values at points of the unit box."""
-
-        def basis(site: int, x: Tensor) -> Tensor:
-            group = self.groups[site]
-            columns = x[:, group[0], None] if len(group) == 1 else x[:, list(group)]
-            return self.features[site].values(columns)
-
-        return evaluate(self.train, unit.to(self.train.device, self.dtype), basis)
+        bases = [features.values for features in self.features]
+        return evaluate(self.train, unit.to(self.train.device, self.dtype), bases, self.groups)
 
     def read(self, reading: Reading) -> Tensor:
         if len(reading.averaged) == self.box.dim:

@@ -82,9 +82,8 @@ class Separated:
 
     def __call__(self, unit: Tensor) -> Tensor:
         """Values at points ``(N, len(axes))``."""
-        return evaluate(
-            self.train, unit, lambda k, x: legendre.evaluate(self.partitions[k], x[:, k])
-        )
+        bases = shared(lambda part: lambda x: legendre.evaluate(part, x[:, 0]), self.partitions)
+        return evaluate(self.train, unit, bases, [(k,) for k in range(len(bases))])
 
     def over(self, axes: Sequence[int]) -> Separated:
         """The same function with a site for each of ``axes``, which include its own."""

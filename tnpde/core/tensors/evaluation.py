@@ -1,6 +1,6 @@
 """Evaluation of a train at points."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -8,6 +8,10 @@ from torch import Tensor
 from tnpde.core.tensors.train import Train, log_sum, normalized
 
 CHUNK_BYTES = 3 * 2**22  # of one site's intermediate, which then stays in the cache
+_BATCH = 2**17  # values of bases that are evaluated together
+
+Basis = Callable[[Tensor], Tensor]  # from points (N, axes of a site) to values (N, n)
+Groups = Sequence[Sequence[int]]
 
 
 def chunk_rows(train: Train) -> int:
@@ -31,14 +35,31 @@ def _step(state: Tensor, values: Tensor, core: Tensor) -> Tensor:
     return state * matrices[:, :, 0] if r == 1 else (state[..., None] * matrices).sum(2)
 
 
-def evaluate(train: Train, points: Tensor, features: Callable[[int, Tensor], Tensor]) -> Tensor:
-    """Values ``(N,)`` of the function whose site ``k`` has the basis ``features(k, points)``."""
+def _tables(
+    train: Train, points: Tensor, bases: Sequence[Basis], groups: Groups
+) -> Iterator[Tensor]:
+    """Each site's basis at the points. Sites that share a basis are evaluated in one call."""
+    step = max(1, _BATCH // (max(len(points), 1) * max(train.modes)))
+    for start in range(0, len(bases), step):
+        batch, tables = range(start, min(start + step, len(bases))), dict[int, Tensor]()
+        sharing: dict[Basis, list[int]] = {}
+        for site in batch:
+            sharing.setdefault(bases[site], []).append(site)
+        for basis, sites in sharing.items():
+            x = torch.stack([points[:, axis] for site in sites for axis in groups[site]])
+            x = x.view(len(sites), len(x) // len(sites), len(points)).mT.flatten(0, 1)
+            tables.update(zip(sites, basis(x).tensor_split(len(sites)), strict=True))
+        yield from (tables[site] for site in batch)
+
+
+def evaluate(train: Train, points: Tensor, bases: Sequence[Basis], groups: Groups) -> Tensor:
+    """Values ``(N,)`` of the function with ``bases[k]`` on the axes ``groups[k]`` at site ``k``."""
     results = []
     for chunk in points.split(chunk_rows(train)):
         state = chunk.new_ones(len(chunk), train.terms, 1)
         logs = train.log_weights.to(chunk.dtype).expand(len(chunk), -1)
-        for site, core in enumerate(train.cores):
-            state = _step(state, features(site, chunk), core.to(chunk.dtype))
+        for site, values in enumerate(_tables(train, chunk, bases, groups)):
+            state = _step(state, values, train.cores[site].to(chunk.dtype))
             if site % 4 == 3:
                 state, log = normalized(state, keep=2)
                 logs = logs + log
