@@ -33,7 +33,7 @@ from tnpde.solver.problems.conditions import Dirichlet, Neumann, Periodic, Robin
 from tnpde.solver.problems.pde import PDE
 from tnpde.solver.problems.terms import Term
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "PDE",
