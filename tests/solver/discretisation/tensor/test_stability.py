@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import scipy.integrate
 import scipy.stats
 import sympy as sp
 from scipy.integrate import quad
@@ -100,3 +101,19 @@ def test_a_barrier_is_right_or_blames_rounding(temperature):
         assert temperature < 0.08 and "rounding" in str(error)
     else:
         assert u([[0.4]]).item() == pytest.approx(exact, abs=1e-4)
+
+
+@pytest.mark.parametrize("coupled", [False, True])
+def test_sweeps_go_on_for_the_condition_of_a_committor(coupled):
+    """The drift along y does not act on the solution, but hides the barriers from the
+    preconditioner."""
+    box, temperature = tn.Box([(0, 1)] * 2), 0.06
+    x, y = box.x
+    potential = 0.35 * x + sp.cos(6 * sp.pi * x) / 2
+    bc = [(tn.Dirichlet(0), tn.Dirichlet(1)), tn.Neumann()]
+    pde = tn.PDE(box, temperature, [potential.diff(x), int(coupled) * x * y * (1 - y)], bc=bc)
+    s = np.linspace(0, 1, 20001)
+    resistance = np.exp(sp.lambdify(x, potential)(s) / temperature)
+    exact = scipy.integrate.cumulative_simpson(resistance, x=s, initial=0)
+    found = tn.solve(pde, 0, tol=1e-3)(np.c_[s, s[::-1]]).numpy()
+    assert np.linalg.norm(found - exact / exact[-1]) < 1e-3 * np.linalg.norm(found)

@@ -24,7 +24,12 @@ from tnpde.core.tensors.norms import distance, log_norm, term_norms
 from tnpde.core.tensors.plans import shared, together
 from tnpde.core.tensors.rounding import rounded
 from tnpde.core.tensors.train import Train, on_mode
-from tnpde.solver.discretisation.tensor.sweeps import STRONG_ADVECTION, first_guess, solve_system
+from tnpde.solver.discretisation.tensor.sweeps import (
+    STRONG_ADVECTION,
+    equations,
+    first_guess,
+    solve_system,
+)
 from tnpde.solver.discretisation.tensor.system import Load, System
 
 _MAX_DENSITY = 16  # times an octave; advection that needs more goes to the general solver
@@ -46,10 +51,12 @@ class Comparison(NamedTuple):
 
 @dataclass
 class Tuning:
-    """What one exponential sum tells the next: ``‖u‖ / ‖g‖``, and the times an octave it took."""
+    """What one solve tells the next: an exponential sum's ``‖u‖ / ‖g‖`` and the times an octave
+    that it took, and the condition that sweeps must allow for."""
 
     gain: float = math.inf
     density: int = 2
+    condition: float = 1.0
 
 
 class _Axis:
@@ -184,6 +191,14 @@ class Levels:
         function = Function(self.form.box, [axis.features for axis in self._axes], fine)
         return Comparison(function, size, difference, dropped, summed_coarse=again)
 
+    def allow_for(self, gain: float) -> bool:
+        """Note the norm of the inverse. Returns whether sweeps have stopped too early for it."""
+        assumed = equations(self.fine, Load([], None), self.tuning.condition).contrast
+        condition = gain * self.fine.spectrum.scale
+        if early := assumed is not None and condition > 30 * assumed:
+            self.tuning.condition = condition
+        return early
+
     def by_sweeps(
         self,
         source: Separated,
@@ -200,7 +215,8 @@ class Levels:
             if start is None
             else self.coarse.guess(start.compact)
         )
-        coarse = solve_system(self.coarse, coarse_load, guess, tol, context, near)
+        condition = self.tuning.condition
+        coarse = solve_system(self.coarse, coarse_load, guess, tol, context, near, condition)
         embedded = coarse.train.mapped(self.embeddings)
         if coarse.failure:
             # With no second solution to compare, nothing bounds the error of the space.
@@ -210,14 +226,8 @@ class Levels:
                 function, log_norm(embedded), difference, coarse.error, coarse.failure, function
             )
         guess = self.fine.guess(self.coarse.function(coarse.train).separated)
-        fine = solve_system(
-            self.fine,
-            load,
-            guess,
-            tol / (1.5 if self.form.high_rank else 3),
-            context,
-            0.0,
-        )
+        tighter = tol / (1.5 if self.form.high_rank else 3)
+        fine = solve_system(self.fine, load, guess, tighter, context, 0.0, condition)
         error = min(fine.error, 1.0) + 1e-14
         train = rounded(fine.train, min(error, tol) / 4)
         difference = distance(embedded, train)

@@ -153,6 +153,8 @@ class LinearSolve:
             lost = compared.failure or (attempt >= PATIENCE // 2 and estimate.total > 0.2)
             if estimate.total <= self.tol or lost:
                 stable = self._stability(cheaply=False)
+                if compared.coarse and stable.settled and self.levels.allow_for(stable.gain):
+                    self.compared = compared = self._compare(compared.function, sweeps.tol)
                 estimate, fixed = self._estimate(compared, stable)
             latest = compared.function.with_estimate(estimate.total)
             swept = compared.coarse is not None

@@ -14,19 +14,18 @@ from tnpde.solver.discretisation.tensor.system import Load, System
 STRONG_ADVECTION = 8.0  # beyond it, iterations cost more than the triangular solves that save them
 
 
-def equations(system: System, load: Load) -> LinearSystem:
-    """A system's equations, with the preconditioner that suits its operator."""
+def equations(system: System, load: Load, condition: float = 1.0) -> LinearSystem:
+    """A system's equations, with the preconditioner that suits its operator.
+
+    A preconditioned residual understates the error by as much as the preconditioner is off. That
+    is the contrast of the diffusion, or more near a singular operator: up to its ``condition``.
+    """
     form, spectrum = system.form, system.spectrum
-    skew = form.box.timed or spectrum.skewness > STRONG_ADVECTION
+    indefinite = spectrum.lowest < spectrum.spacing / 10 and not form.constant_null_space
+    indefinite = indefinite and form.equation.stationary
+    skew = form.box.timed or spectrum.skewness > (1.5 if indefinite else STRONG_ADVECTION)
     exact = form.separable and not form.constant_null_space and (form.symmetric or skew)
-    contrast = 1.0 if form.separable else form.contrast
-    if (
-        not exact
-        and spectrum.lowest < spectrum.spacing / 10
-        and form.equation.stationary
-        and not form.constant_null_space
-    ):
-        contrast *= 100  # near a singular operator, a small difference is a large one
+    contrast = max((1.0 if form.separable else form.contrast) * (1 + 99 * indefinite), condition)
     floor = (
         system.layout.anchor / 1e3
         if form.constant_null_space
@@ -53,12 +52,13 @@ def solve_system(
     tol: float,
     context: Context,
     near: float = 1.0,
+    condition: float = 1.0,
 ) -> Outcome:
     """The solution's coefficients in all the basis functions, boundary values included."""
     max_ranks: Sequence[int] = [context.rank_limit] * (len(system.bases) - 1)
     for _ in range(2):
         outcome = amen.solve(
-            equations(system, load), guess, tol, max_ranks, context.deadline, near=near
+            equations(system, load, condition), guess, tol, max_ranks, context.deadline, near=near
         )
         whole = system.padded(outcome.train)
         if load.lift is None:
