@@ -184,8 +184,13 @@ class LagrangeSpace(SampledSpace):
         return np.linalg.lstsq(powers, self._reference(local)[0])[0]
 
     def function(self, box: Box, columns: np.ndarray, weights: Separated) -> Function:
-        table = torch.from_numpy(self._monomials @ columns[self.dofs])
-        return Function.over(box, Patches(self.mesh.cells, self.degree, table), weights)
+        # Monomials are ill-conditioned, so only the change within each cell passes through them.
+        local = columns[self.dofs]
+        table = self._monomials @ (local - local[:, :1])
+        table[:, 0] += local[:, 0]
+        return Function.over(
+            box, Patches(self.mesh.cells, self.degree, torch.from_numpy(table)), weights
+        )
 
 
 class ProductSpace(SampledSpace):

@@ -18,7 +18,7 @@ import scipy.sparse
 from scipy.sparse.linalg import LinearOperator, gmres, splu
 
 from tnpde.core.context import Context, check_time
-from tnpde.core.estimate import EPSILON
+from tnpde.core.estimate import EPSILON, reachable
 from tnpde.core.spaces.features import Derivative
 from tnpde.solver.discretisation.fem.elements import Region
 
@@ -79,7 +79,11 @@ class Factoriser:
     """
 
     def __init__(self, dim: int, tol: float, context: Context) -> None:
-        self.tol, self.deadline, self._growth = tol, context.deadline, (1.0, 1.3, 2.0)[dim - 1]
+        self.tol, self.deadline, self._growth = (
+            reachable(tol),
+            context.deadline,
+            (1.0, 1.3, 2.0)[dim - 1],
+        )
         self._last = 1e4, 0.01  # the unknowns of a matrix, and its seconds: at first a low guess
 
     def lu(self, matrix: Any, pivoting: bool = True) -> Any:

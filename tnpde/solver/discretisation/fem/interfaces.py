@@ -15,17 +15,26 @@ import numpy as np
 
 from tnpde.core.context import check_time
 from tnpde.core.fields.field import BlackBox, Expression, Slope
+from tnpde.core.limits import AccuracyError
 from tnpde.core.spaces.fem.cuts import Level, edges
 from tnpde.core.spaces.fem.mesh import Mesh
 from tnpde.solver.discretisation.fem.discrete import Integral
 from tnpde.solver.discretisation.fem.elements import INSIDE
 from tnpde.solver.discretisation.fem.layers import Layer, arguments, level, resolved_layers, widths
-from tnpde.solver.discretisation.fem.probes import Probe, jump_levels
+from tnpde.solver.discretisation.fem.probes import Probe
 
 _FIRST_CELLS = 10, 200, 200  # so that the first quadrature is a fair sample of the fields
 _MOST_CELLS = 40_000, 40_000, 5_000  # that an interface alone may ask for
 _MOST_LEVELS = 24  # on each side of a layer
 THINNEST_CUT = 1e-7  # the width of a cell that is split no more for the sake of an interface
+
+
+def too_fine(size: str) -> str:
+    """The cause to give where the data alone ask for too large a mesh."""
+    return (
+        f"a mesh that follows the jumps and layers of the data needs more than {size}. Widen "
+        f"them, or start from a coarser mesh"
+    )
 
 
 class FittedMesh(NamedTuple):
@@ -50,6 +59,14 @@ def _sampled(mesh: Mesh, switch: Level) -> tuple[np.ndarray, np.ndarray]:
     return switch(mesh.unit)[mesh.skfem.t.T], switch(middles.reshape(-1, mesh.dim)).reshape(
         middles.shape[:2]
     )
+
+
+def _jump_switches(probe: Probe, mesh: Mesh) -> dict[Hashable, tuple[Level, bool]]:
+    """The jumps of a callable. Their levels say nothing of distance, so they count as kinks, and
+    the probe judges the cuts."""
+    given, region, _ = probe.integral
+    cuts = probe.jumps(mesh) if isinstance(given, BlackBox) and region == INSIDE else []
+    return {(given.key, k): (cut, False) for k, cut in enumerate(cuts)}
 
 
 @dataclass(frozen=True)
@@ -81,12 +98,11 @@ class Interfaces:
             for switch, jumps in given.switches():
                 jumps |= switch.key in switches and switches[switch.key][1]
                 switches[switch.key] = partial(level, switch), jumps
-            if isinstance(given, BlackBox) and integral.region == INSIDE:
-                # Their size says nothing of the distance, so the probe judges these cuts.
-                cuts = enumerate(jump_levels(integral, mesh))
-                switches |= {(given.key, k): (cut, False) for k, cut in cuts}
+            switches |= _jump_switches(Probe.first(integral), mesh)
             mesh, found = resolved_layers(mesh, given, integral.is_diffusion, tol)
-            layers = {layer.argument.key: layer for layer in found} | layers
+            layers = {layer.argument.key: layer for layer in found if layer.count} | layers
+            ridges = (ridge for layer in found if not layer.count for ridge in layer.ridges)
+            switches = {ridge.key: (partial(level, ridge), False) for ridge in ridges} | switches
             symbols = (argument.free_symbols for argument in arguments(given))
             if not isinstance(given, Expression) or any(s & space and s - space for s in symbols):
                 probes.append(Probe.first(integral))
@@ -99,18 +115,19 @@ class Interfaces:
             mesh = mesh.refined(np.flatnonzero(marked))
         return result, mesh
 
-    def denser(self, mesh: Mesh, indicator: np.ndarray) -> Interfaces:
-        """The same, with more level sets in any layer that holds much of an error indicator.
-        Splitting cells makes those of a layer shorter, but no thinner."""
-        return replace(
-            self,
-            layers=tuple(
-                replace(layer, count=min(layer.count * 3 // 2 + 1, max(layer.count, _MOST_LEVELS)))
-                if indicator[layer.holds(mesh)].sum() > indicator.sum() / 2
-                else layer
-                for layer in self.layers
-            ),
-        )
+    def improved(self, mesh: Mesh, indicator: np.ndarray, probes: tuple[Probe, ...]) -> Interfaces:
+        """The same, with any jumps that new probes have found, and with more level sets in a layer
+        that holds much of an error indicator. Splitting its cells would not make them thinner."""
+        layers, switches = list(self.layers), dict(self.switches)
+        for k, layer in enumerate(layers):
+            if (
+                layer.count < _MOST_LEVELS
+                and indicator[layer.holds(mesh)].sum() > indicator.sum() / 2
+            ):
+                layers[k] = replace(layer, count=layer.count * 3 // 2 + 1)
+        for probe in probes:
+            switches = (_jump_switches(probe, mesh) if len(probe.points) else {}) | switches
+        return Interfaces(switches, tuple(layers), probes)
 
     def fitted(self, base: Mesh) -> FittedMesh:
         mesh, parents = base, np.arange(len(base.cells))
@@ -134,6 +151,8 @@ class Interfaces:
         for layer in self.layers:
             for cut in layer.levels():
                 check_time()
+                if len(mesh.cells) > 10 * _MOST_CELLS[mesh.dim - 1]:
+                    raise AccuracyError.because(too_fine(f"{len(mesh.cells):,} cells"))
                 mesh, cut_from = mesh.cut(cut)
                 parents = parents[cut_from]
         for layer in self.layers:

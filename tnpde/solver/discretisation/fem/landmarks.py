@@ -27,7 +27,8 @@ def _landmarks(field: Field, axis: int) -> tuple[list[float], list[float]]:
     """The places at which an argument is least, and those that are corners whatever the other
     axes are."""
     places, corners = [], []
-    for expr, singular in arguments(field).items():
+    switches = expressions.switches(field.expr) if isinstance(field, Expression) else ()
+    for expr, singular in (arguments(field) | {switch: True for switch, _ in switches}).items():
         argument: Field = Expression(expr, field.box, field.name)
         if axis not in argument.axes:
             continue

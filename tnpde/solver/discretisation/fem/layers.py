@@ -24,9 +24,10 @@ from tnpde.core.spaces.search import bulk, local_maxima, scatter
 SMALLEST = 1e-9  # the width of a cell that is split no more
 _BAND = 3.0  # the size of an argument below which tanh, erf or exp of it changes
 _STEEP = 24.0  # the change of an argument in one cell, past which the nodes may miss that band
+_RESOLVED = 3.0, 4.0, 16.0  # the change that is left around a peak, in each dimension
 _CONTRAST = 10.0  # that a cell may hold of a diffusion, or of the base of a power
-_AROUND_POINT = 200, 25, 50  # cells in each dimension that a feature at a point may mark
-_MOST_SPLITS = 2000, 250, 300  # cells at a time in each dimension, past which cuts are cheaper
+_AROUND_POINT = 200, 25, 0  # cells in each dimension that a feature at a point may mark
+_MOST_SPLITS = 2000, 70, 0  # cells at a time in each dimension, past which cuts are cheaper
 
 
 def level(field: Field, unit: np.ndarray) -> np.ndarray:
@@ -82,7 +83,8 @@ class Layer:
     """Where an ``argument`` of a field is small. Both are functions of space alone.
 
     If the field is singular at the argument's zeros, the ``floor`` is the argument's least size.
-    ``count`` is that of the level sets on each side, and ``last`` is the outermost.
+    ``count`` is that of the level sets on each side, and ``last`` is the outermost. With
+    none, only the ridges are to be cut.
     """
 
     field: Field
@@ -92,35 +94,48 @@ class Layer:
     last: float = 0.0
     count: int = 3
 
+    @cached_property
+    def _slack(self) -> float:
+        """The least size on a cell's lattice, over its change there, if the cell holds a zero. It
+        is larger at the tip of a cone than at the foot of a parabola."""
+        return 1 / 3 if any(arguments(self.argument).values()) else 1 / _CONTRAST
+
+    def near(self, values: np.ndarray) -> np.ndarray:
+        """Which cells, with these values on their lattices, may hold the feature."""
+        band = _BAND * (not self.floor) + self._slack * np.ptp(values, axis=1)
+        return (abs(values).min(1) < band) | ((values.min(1) < 0) & (values.max(1) > 0))
+
     def hiding(self, mesh: Mesh, steep: float = _STEEP, smallest: float = SMALLEST) -> np.ndarray:
         """The cells in which the feature may lie between the nodes."""
         values = _on_cells(self.argument, _lattice(mesh.dim), mesh)
-        least, change = abs(values).min(1), np.ptp(values, axis=1)
-        near = least < _BAND * (not self.floor) + change / _CONTRAST
-        near |= (values.min(1) < 0) & (values.max(1) > 0)
-        return np.flatnonzero(
-            near & (change > steep * (not self.floor)) & (widths(mesh) > smallest)
-        )
+        quick = np.ptp(values, axis=1) > steep * (not self.floor)
+        return np.flatnonzero(self.near(values) & quick & (widths(mesh) > smallest))
 
     @cached_property
-    def _ridges(self) -> list[Field]:
+    def ridges(self) -> list[Field]:
         """Fields whose zeros hold the argument's extremes, where a cut needs vertices."""
         box, expr = self.argument.box, self.argument.expr
         slopes = (expr.diff(box.x[a]).replace(sp.DiracDelta, lambda *_: 0) for a in box.space)
         factors = (factor for slope in slopes for factor in sp.Mul.make_args(slope))
         bases = dict.fromkeys(factor.base if factor.is_Pow else factor for factor in factors)
-        return [Expression(base, box, self.field.name) for base in bases if base.free_symbols]
+        smooth = (base for base in bases if base.free_symbols and not isinstance(base, sp.sign))
+        return [Expression(base, box, self.field.name) for base in smooth]
 
     def levels(self) -> Iterator[Level]:
         """The functions along whose zeros to cut, from the middle of the feature outwards."""
-        yield from (partial(level, ridge) for ridge in self._ridges)
-        heights = np.geomspace(3 * self.floor or _BAND / 2, self.last, self.count)
+        yield from (partial(level, ridge) for ridge in self.ridges)
+        scale = self.floor or _BAND / 2
+        heights = (
+            scale * np.geomspace(1, 1 + self.last / scale, self.count + 1)[1:] - scale + self.floor
+        )
         for height in np.r_[0, np.c_[heights, -heights].ravel()]:
             yield lambda unit, height=height: level(self.argument, unit) - height  # type: ignore[misc]
 
     def holds(self, mesh: Mesh) -> np.ndarray:
         """Which cells of the cut mesh lie between the outermost level sets."""
-        return abs(level(self.argument, mesh.unit))[mesh.skfem.t].max(0) <= 1.01 * self.last
+        return abs(level(self.argument, mesh.unit))[mesh.skfem.t].max(0) <= 1.01 * (
+            self.last + self.floor
+        )
 
     def strayed(self, mesh: Mesh) -> np.ndarray:
         """For each cell, about the share of the field's integral that would be lost if a curved
@@ -169,18 +184,18 @@ def _held(field: Field, argument: Expression, dim: int) -> Iterator[tuple[Field,
             yield field.held(place) if place else field, held
 
 
-def _floor(argument: Expression, mesh: Mesh) -> float | None:
-    """The least size of an argument that nears zero in some cell, which is zero if it gets there.
-    None says that there is no such cell, or that the cells see a change of its sign."""
+def _floor(layer: Layer, mesh: Mesh) -> float | None:
+    """The least size of an argument that nears zero in some cell: zero if it gets there, and
+    negative if it passes. None says that there is no such cell, or that vertices see it pass."""
+    argument, signs = layer.argument, np.sign(level(layer.argument, mesh.unit))
     values = _on_cells(argument, _lattice(mesh.dim), mesh)
-    near = abs(values).min(1) < np.ptp(values, axis=1) / _CONTRAST
-    if not near.any() or values.min() < 0 < values.max():
+    if np.ptp(signs) == 2 or not (near := layer.near(values)).any():
         return None
     starts = (_lattice(mesh.dim) @ mesh.cells.corners[near]).reshape(-1, mesh.dim)
-    sign, starts = np.sign(values.sum()), starts[:, list(argument.axes)]
-    least = local_maxima(lambda x: -sign * argument.sample(x, check=False), starts, 1, 24)
-    floor = sign * argument.sample(least, check=False).item()
-    return floor if floor > 1e-18 * abs(values).max() else 0.0
+    sign, starts = np.sign(signs.sum()), starts[:, list(argument.axes)]
+    least = local_maxima(lambda x: -sign * argument.sample(x, check=False), starts, 1, 30)
+    floor = float(sign * argument.sample(least, check=False).item())
+    return floor if abs(floor) > 1e-15 * abs(values).max() else 0.0
 
 
 def _graded(mesh: Mesh, marks: Callable[[Mesh], np.ndarray], most: float) -> tuple[Mesh, bool]:
@@ -192,18 +207,18 @@ def _graded(mesh: Mesh, marks: Callable[[Mesh], np.ndarray], most: float) -> tup
 
 
 def _resolved(mesh: Mesh, layer: Layer, singular: bool, tol: float) -> tuple[Mesh, list[Layer]]:
-    most, floor = _MOST_SPLITS[mesh.dim - 1], _floor(layer.argument, mesh) if singular else 0.0
+    most, few = _MOST_SPLITS[mesh.dim - 1], _AROUND_POINT[mesh.dim - 1]
+    floor = _floor(replace(layer, floor=1.0), mesh) if singular else 0.0
     if floor is None or not (singular or len(layer.hiding(mesh))):
         return mesh, []
-    if singular and not floor:  # a singularity cannot hide, but grading it saves many solves
-        point = partial(replace(layer, floor=1.0).hiding, smallest=math.sqrt(tol) / 5)
-        return _graded(mesh, point, _AROUND_POINT[mesh.dim - 1])[0], []
-    # The first splits are kept in any case, since they find a small closed ridge.
-    layer = replace(layer, floor=floor)
-    mesh = _graded(mesh, layer.hiding, _AROUND_POINT[mesh.dim - 1])[0]
-    finer, seen = _graded(mesh, layer.hiding, most)
-    if seen:
-        return _graded(finer, partial(layer.hiding, steep=_BAND), most / 4)[0], []
+    layer = replace(layer, floor=floor or float(singular))
+    if singular and floor <= 0:  # grading saves many solves, and a thin strip needs a vertex
+        mesh = _graded(mesh, partial(layer.hiding, smallest=math.sqrt(tol) / 5), few)[0]
+        return mesh, [replace(layer, count=0)] * (floor < 0)
+    mesh = _graded(mesh, layer.hiding, few)[0]  # these splits find a small closed ridge
+    finer, seen = _graded(mesh, partial(layer.hiding, steep=_RESOLVED[mesh.dim - 1]), most)
+    if seen or not len(layer.hiding(mesh)):
+        return finer if seen else mesh, []
     if not floor:
         return mesh, [replace(layer, last=max(10.0, 2 - math.log(tol)))]
     sizes = abs(_on_cells(layer.argument, _lattice(mesh.dim), mesh))[layer.hiding(mesh)]

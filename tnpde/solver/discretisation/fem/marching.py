@@ -11,7 +11,7 @@ import numpy as np
 
 from tnpde.core.adapt import Attempt, adapt
 from tnpde.core.context import Context
-from tnpde.core.estimate import Estimate
+from tnpde.core.estimate import Estimate, reachable
 from tnpde.core.fields.cross import Request
 from tnpde.core.fields.field import Expression
 from tnpde.core.functions.function import Function
@@ -30,11 +30,11 @@ from tnpde.solver.discretisation.fem.landmarks import partitions_along
 from tnpde.solver.discretisation.fem.layers import arguments
 from tnpde.solver.discretisation.fem.radau import Radau, Rejected
 from tnpde.solver.discretisation.fem.refinement import (
-    CONTRAST,
     MeshSpaces,
     Solutions,
     data_of,
     refine,
+    rounding_failure,
 )
 from tnpde.solver.discretisation.fem.stationary import GUIDE_SHARE, GUIDES, SPACE_SHARE
 from tnpde.solver.problems.equation import Problem
@@ -43,6 +43,11 @@ from tnpde.solver.problems.nonlinearity import Undefined, blow_up
 _TIME_SHARE = 0.1  # of the tolerance, for the change from halving every step
 _ITERATION_SHARE = 1 / 30  # for the iterations of all the steps together
 _SHORTEST = 3e-4  # of a step that is rejected, against the time before it
+_FALLEN = 1e-3  # of its largest norm, below which a solution's decay is blamed for a stall
+_ABRUPT = (
+    "shorter steps stopped reducing the error, as where a narrow feature of the data moves, or "
+    "where the data are noisy in time. Widen or smooth them"
+)
 _DECAYED = (
     "shorter steps stopped reducing the error, as where the solution has decayed or cancelled to "
     "the rounding error of its earlier values"
@@ -126,7 +131,7 @@ class MeshMarch:
 
     def accuracy(self, ends: Sequence[float]) -> float:
         """The tolerance of each step's iteration."""
-        return max(_ITERATION_SHARE * self.tol / len(ends) ** 2, 1e-14)
+        return max(_ITERATION_SHARE * reachable(self.tol) / len(ends) ** 2, 1e-14)
 
     def states(
         self, stepper: Stepper, ends: list[float], counts: Sequence[int]
@@ -179,12 +184,12 @@ class MeshMarch:
                 np.sqrt(misfits / np.where(sizes, sizes, 1.0)) + 1e-300,
                 np.array(self.ends),
             )
-            failure = AccuracyError.because(CONTRAST) if rounding > self.tol else None
+            failure = rounding_failure(rounding, self.factoriser.tol)
             yield Attempt(
                 np.hstack(lasts),
                 Estimate(algebraic=gaps[-1]),
                 failure,
-                _DECAYED,
+                _DECAYED if sizes[-1] < _FALLEN**2 * sizes.max() else _ABRUPT,
                 f"{len(ends) - 1} steps",
             )
             # What a step adds to the gap counts as far as it survives the later ones.
@@ -195,7 +200,10 @@ class MeshMarch:
 
     def _solutions(self, y: np.ndarray, weights: np.ndarray, spaces: MeshSpaces) -> Solutions:
         """The weighted last states at some parameters, after which come any outliers."""
-        self.discrete, aim = self._level(spaces.fine), max(_TIME_SHARE * self.tol, MIN_TOLERANCE)
+        self.discrete, aim = (
+            self._level(spaces.fine),
+            max(_TIME_SHARE * reachable(self.tol), MIN_TOLERANCE),
+        )
         timed = self._timed(
             self._level(spaces.coarse), y, np.pad(weights, (0, len(y) - len(weights)))
         )

@@ -14,7 +14,7 @@ import sympy as sp
 
 from tnpde.core.adapt import Attempt, adapt
 from tnpde.core.context import Context
-from tnpde.core.estimate import SAFETY, Estimate
+from tnpde.core.estimate import SAFETY, Estimate, reachable
 from tnpde.core.fields.field import Expression, Field
 from tnpde.core.functions.function import Function
 from tnpde.core.functions.separated import Separated
@@ -25,7 +25,7 @@ from tnpde.core.spaces.fem.mesh import Mesh
 from tnpde.core.spaces.laws import quantiles
 from tnpde.solver.discretisation.fem.discrete import Integral, integrals
 from tnpde.solver.discretisation.fem.elements import INSIDE, LagrangeSpace
-from tnpde.solver.discretisation.fem.interfaces import THINNEST_CUT, Interfaces
+from tnpde.solver.discretisation.fem.interfaces import THINNEST_CUT, Interfaces, too_fine
 from tnpde.solver.discretisation.fem.layers import SMALLEST, widths
 from tnpde.solver.discretisation.fem.probes import Probe
 from tnpde.solver.problems.equation import Equation
@@ -33,13 +33,21 @@ from tnpde.solver.problems.nonlinearity import U
 
 _PATIENCE = 12  # refinements without progress: each only halves the cells at a singularity
 _DATA_SHARE = 1 / 3  # of the tolerance, for the features that the mesh does not follow
+_POLLUTED = 8  # the most cells marked by values for each that gradients mark, or one in so many
 _HOT = 0.06  # the share of an indicator past which a cell is split twice
 _UNCUT = 8  # how much more the richer space may err, where a cell holds a jump of the diffusion
-_EVALUATION = 1e-14  # the rounding error of a result's polynomials
+_EVALUATION = 3e-14  # the rounding error of a result's polynomials
 CONTRAST = (
     "float64 rounding hides the weak couplings that decide the solution, as behind a barrier or at "
     "a very high contrast. Reduce the contrast of the coefficients"
 )
+
+
+def rounding_failure(rounding: float, tol: float, cause: str = CONTRAST) -> AccuracyError | None:
+    """The failure, if any, for the rounding error of a solve. Only a large one has the cause."""
+    if rounding <= tol:
+        return None
+    return AccuracyError.because("float64 rounding allows no more" if rounding < 1e-11 else cause)
 
 
 def data_of(equation: Equation, source: Field | None = None, *others: Field) -> list[Integral]:
@@ -85,10 +93,7 @@ class MeshSpaces:
                 return spaces
         if spaces.mesh is start:
             raise ValueError(f"{base} is past the limit of {spaces.limit:,} unknowns. Coarsen it.")
-        raise AccuracyError.because(
-            f"a mesh that follows the jumps and layers of the data is past the limit of "
-            f"{spaces.limit:,} unknowns. Widen them, or start from a coarser mesh"
-        )
+        raise AccuracyError.because(too_fine(f"{spaces.limit:,} unknowns"))
 
     @property
     def size(self) -> int:
@@ -141,6 +146,8 @@ class MeshSpaces:
         rows += [p.unseen for p in self.probes if p.unseen.sum() * len(self.probes) > allowed / 2]
         totals = [np.bincount(parents, row) * wide for row in rows]
         marked = [_doerfler(total, 0.8 if error > 3 * tol else 0.6) for total in totals]
+        if len(rows) > 1:  # values that err all over, for a few cells' gradients, are polluted
+            marked[0] = marked[0][: max(_POLLUTED * len(marked[1]), len(wide) // _POLLUTED)]
         marked.append(np.flatnonzero(self._strayed > allowed / 2))
         base = self.base.refined(np.unique(np.concatenate(marked)))
         # A few cells that hold much of the error are at a singularity, and are split again.
@@ -148,7 +155,7 @@ class MeshSpaces:
         if error > 3 * tol and hot.any() and self.mesh.dim < 3:
             owners = Cells(self.base.cells.corners[hot]).locate(base.cells.corners.mean(1))[0]
             base = base.refined(np.flatnonzero(owners >= 0))
-        interfaces = replace(self.interfaces, probes=self.probes).denser(self.mesh, indicator[1])
+        interfaces = self.interfaces.improved(self.mesh, indicator[1], self.probes)
         return MeshSpaces(base, interfaces, self.coarse.degree)
 
 
@@ -209,9 +216,8 @@ def _attempts(
             data=found.estimate.data + spaces.data_error,
             rounding=found.estimate.rounding + _EVALUATION,
         )
-        lost = not (found.estimate.rounding <= max(tol, 1e-12) and math.isfinite(estimate.total))
         diagnosis = found.cause if found.unsettled is not None else None
-        failure = AccuracyError.because(found.cause) if lost else None
+        failure = rounding_failure(found.estimate.rounding, tol, found.cause)
         size = f"{spaces.size:,} unknowns"
         yield Attempt(replace(found, estimate=estimate), estimate, failure, diagnosis, size)
         if (spaces := spaces.refined(indicator, tol)).size > spaces.limit:
@@ -235,7 +241,7 @@ def refine(
     """The solutions in the first spaces where they meet ``tol``. If there are none, the
     ``AccuracyError`` carries what ``best`` makes of the most accurate ones."""
     try:
-        return adapt(_attempts(equation, spaces, solve, tol), tol, context, _PATIENCE)
+        return adapt(_attempts(equation, spaces, solve, reachable(tol)), tol, context, _PATIENCE)
     except AccuracyError as error:
         error.best = error.best and best(error.best)
         raise
