@@ -81,7 +81,7 @@ class TangentStepper:
         self, problem: Problem, rates: Sequence[Problem], weights: np.ndarray, radau: Radau
     ) -> None:
         used, discrete = np.flatnonzero(weights.any(1)), radau.discrete
-        rates = [rates[k] for k in used]
+        rates = [rates[k] for k in used.tolist()]
         self.radau, self.weights = radau, weights[used]
         self.initials = radau.projected([problem.initial, *(rate.initial for rate in rates)])
         self.rates = [

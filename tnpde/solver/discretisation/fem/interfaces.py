@@ -6,6 +6,7 @@ cell, a higher degree gains so little that their distance says nothing of the er
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -13,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tnpde.core.adapt import Convergence
 from tnpde.core.context import check_time
 from tnpde.core.fields.field import BlackBox, Expression, Slope
 from tnpde.core.limits import AccuracyError
@@ -80,11 +82,14 @@ class Interfaces:
     layers : tuple of Layer
     probes : tuple of Probe
         For callables, and for features that move with time or with the parameters.
+    error : float
+        That of the last solution for which they were improved.
     """
 
     switches: Mapping[Hashable, tuple[Level, bool]] = field(default_factory=dict)
     layers: tuple[Layer, ...] = ()
     probes: tuple[Probe, ...] = ()
+    error: float = math.inf
 
     def seeing(self, mesh: Mesh, data: Iterable[Integral], tol: float) -> tuple[Interfaces, Mesh]:
         """These features and those of more fields; and the mesh, refined until its quadrature sees
@@ -115,19 +120,20 @@ class Interfaces:
             mesh = mesh.refined(np.flatnonzero(marked))
         return result, mesh
 
-    def improved(self, mesh: Mesh, indicator: np.ndarray, probes: tuple[Probe, ...]) -> Interfaces:
+    def improved(
+        self, mesh: Mesh, indicator: np.ndarray, probes: tuple[Probe, ...], error: float
+    ) -> Interfaces:
         """The same, with any jumps that new probes have found, and with more level sets in a layer
-        that holds much of an error indicator. Splitting its cells would not make them thinner."""
+        that holds much of an error indicator, or if the ``error`` has not fallen. Splitting a
+        layer's cells does not make them thinner."""
         layers, switches = list(self.layers), dict(self.switches)
         for k, layer in enumerate(layers):
-            if (
-                layer.count < _MOST_LEVELS
-                and indicator[layer.holds(mesh)].sum() > indicator.sum() / 2
-            ):
+            blamed = indicator[layer.holds(mesh)].sum() > indicator.sum() / 2
+            if layer.count < _MOST_LEVELS and (blamed or Convergence(self.error, error).stalled(1)):
                 layers[k] = replace(layer, count=layer.count * 3 // 2 + 1)
         for probe in probes:
             switches = (_jump_switches(probe, mesh) if len(probe.points) else {}) | switches
-        return Interfaces(switches, tuple(layers), probes)
+        return Interfaces(switches, tuple(layers), probes, error)
 
     def fitted(self, base: Mesh) -> FittedMesh:
         mesh, parents = base, np.arange(len(base.cells))

@@ -125,6 +125,8 @@ class MeshSpaces:
         values = field.sample(points[:, list(field.axes)]).reshape(len(self.mesh.cells), -1)
         steps = np.diff(np.sort(values)).max(1)
         jumps = (steps > 0.7 * np.ptp(values, axis=1)) & (steps > 1e-2 * abs(values).max(1))
+        for layer in self.interfaces.layers:  # its cells are as thin as it needs
+            jumps &= ~layer.holds(self.mesh)
         return bool(jumps.any())
 
     def indicator(self, coarse: np.ndarray, fine: np.ndarray) -> np.ndarray:
@@ -155,7 +157,7 @@ class MeshSpaces:
         if error > 3 * tol and hot.any() and self.mesh.dim < 3:
             owners = Cells(self.base.cells.corners[hot]).locate(base.cells.corners.mean(1))[0]
             base = base.refined(np.flatnonzero(owners >= 0))
-        interfaces = self.interfaces.improved(self.mesh, indicator[1], self.probes)
+        interfaces = self.interfaces.improved(self.mesh, indicator[1], self.probes, error)
         return MeshSpaces(base, interfaces, self.coarse.degree)
 
 
