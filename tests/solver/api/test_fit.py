@@ -150,3 +150,10 @@ def test_a_jump_is_no_lost_peak():
     line = tn.Box([(0, 1)])
     u = tn.fit(lambda p: p[:, 0] > 0.4, line, 0.1)
     assert sampled_error(u, sp.Piecewise((1, line.x[0] > 0.4), (0, True)), line) < 0.1
+
+
+def test_the_integral_of_a_narrow_peak_is_checked_and_right():
+    box = tn.Box([(0, 1)] * 2)
+    a, b = box.x[0] - 0.3, box.x[1] - 0.6
+    u = tn.fit(sp.exp(-(a**2 + b**2 + a * b) / 1e-7), box, tol=1e-4)
+    assert u.integral().item() == pytest.approx(2e-7 * np.pi / 3**0.5, rel=1e-2)
