@@ -22,6 +22,7 @@ def tensor():
         sp.atan(1 / (x - k)),
         sp.atan2(y - k, x - 0.5),
         sp.acot(x - k),
+        sp.sqrt(abs(x - k)),
         sp.log(abs(x - k)),
         sp.atan(sp.tan(4 * x + k)),
         1 / (1 + sp.exp(1 / (x - k))),

@@ -1,7 +1,8 @@
 """Derivatives of expressions with respect to a symbol, and the jumps that those would miss.
 
 Where a symbol moves a jump, the true derivative has a Dirac mass on it, which no sample of the
-pointwise derivative sees. Where it moves a singularity, the derivative is not integrable.
+pointwise derivative sees. Where it moves a singularity, as of a root or a logarithm,
+the derivative is not in L2.
 """
 
 from collections.abc import Callable, Mapping
@@ -101,8 +102,8 @@ def _jumps(
             # A continuous function's differences shrink with the step; a jump's do not.
             (across, beside), size = abs(np.diff(narrow, axis=0)), abs(wide[1])
             ratios = abs(np.diff(narrow, axis=0) / np.diff(wide, axis=0))
-            jump = (abs(ratios[0] - 1) < 0.3) & (across > 1e-6 * size)
-            if jump.any() or (poles and ((ratios[1] > 0.1) & (beside > 1e-4 * size)).any()):
+            jump = (abs(ratios[0] - 1) < 0.3) & (across > 1e-6 * size + 10 * abs(wide[2] - wide[1]))
+            if jump.any() or (poles and ((ratios[1] > 0.02) & (beside > 1e-4 * size)).any()):
                 return True
     return False
 

@@ -52,7 +52,7 @@ def pointwise_error(function: Function, points: Tensor, values: Tensor) -> float
     if not values.any():
         return 0.0
     misfits = (function.at_unit(points) - values) / top
-    if (width := 4 * function.error_estimate**2) > 1e-3:
+    if (width := 10 * function.error_estimate**2) > 1e-3:
         # A jump is smeared over about that width, within which the function passes the target's
         # value. It never reaches that of a peak which it has lost.
         for axis, step in product(range(len(laws)), (-1, -0.5, -0.2, 0.2, 0.5, 1)):
