@@ -117,11 +117,9 @@ class Full:
         for site, (group, rule) in enumerate(zip(self.grid.groups, self.grid.rules, strict=True)):
             nodes = rule.nodes.numpy()[index[site]] if site < split else rule.nodes.numpy()
             faster = math.prod(shape[max(site - split + 1, 0) + 1 :])
-            for axis, coordinates in zip(group, nodes.T, strict=True):
+            for axis, x in zip(group, nodes.T, strict=True):
                 if axis in column:
-                    points[column[axis]].reshape(-1, len(coordinates), faster)[:] = coordinates[
-                        :, None
-                    ]
+                    points[column[axis]].reshape(-1, len(x), faster)[:] = x[:, None]
         values = torch.from_numpy(np.array(self.source.sample(points.T)))
         self._only = None if split else values
         return values

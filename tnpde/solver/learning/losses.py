@@ -192,11 +192,11 @@ class Objective:
         share = (part.stop - part.start) / count
         return lambda codes: share * mean(codes[part] if share else codes[:1])
 
-    def own_codes(self) -> Tensor:
+    def local_codes(self) -> Tensor:
         return self.model.encode(self._prepared)[: self._mine]
 
     def codes(self) -> Tensor:
-        return self.processes.joined(self.own_codes(), self.count)
+        return self.processes.joined(self.local_codes(), self.count)
 
     def value(self, batch: Batch) -> float:
         with torch.no_grad():

@@ -182,19 +182,19 @@ class Linearisation(_Descent):
     def linearised(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The residuals and their Jacobian. The sources enter only through their few codes, so
         the branch is differentiated once and not for each row."""
-        own_codes, count = self.objective.own_codes(), self.objective.count
+        local_codes, count = self.objective.local_codes(), self.objective.count
         through_codes: dict[str, Tensor] = {}
-        if own_codes.requires_grad:
+        if local_codes.requires_grad:
             differentiate = partial(torch.autograd.grad, retain_graph=True, allow_unused=True)
-            parameters, size = list(self.parameters.values()), math.prod(own_codes.shape[1:])
-            entries = [own_codes.sum(), *own_codes.flatten()]  # the first shows what is used
+            parameters, size = list(self.parameters.values()), math.prod(local_codes.shape[1:])
+            entries = [local_codes.sum(), *local_codes.flatten()]  # the first shows what is used
             grads = [differentiate(entry, parameters) for entry in entries]
-            for name, parts in zip(self.parameters, zip(*grads, strict=True), strict=True):
-                if parts[0] is not None:
+            for name, slopes in zip(self.parameters, zip(*grads, strict=True), strict=True):
+                if slopes[0] is not None:
                     through_codes[name] = self.processes.joined(
-                        torch.stack(parts)[1:].flatten(1), count, size
+                        torch.stack(slopes)[1:].flatten(1), count, size
                     )
-        codes = self.processes.joined(own_codes.detach(), count)
+        codes = self.processes.joined(local_codes.detach(), count)
         direct = {
             f"model.{n}": p.detach() for n, p in self.parameters.items() if n not in through_codes
         }
