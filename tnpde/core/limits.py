@@ -3,6 +3,8 @@
 import math
 from typing import Any, Self
 
+import torch
+
 MAX_DIMENSION = 10_000
 MAX_FEATURES = 2_400  # functions on one axis
 MAX_CELLS = 500_000  # of a mesh
@@ -73,6 +75,15 @@ class Stalled(AccuracyError):
 
 class OutOfTime(AccuracyError):
     """The time limit ran out."""
+
+
+def check_constant(value: Any, name: str) -> None:
+    """Refuse a tensor whose gradient would be dropped."""
+    if getattr(value, "requires_grad", False) and torch.is_grad_enabled():
+        raise ValueError(
+            f"{name} is a tensor that wants gradients, but it passes none. Write a SymPy symbol in "
+            f"a field and bind it with values=, or use the tensor's detach()."
+        )
 
 
 def check_tol(tol: Any) -> float:

@@ -124,3 +124,16 @@ def test_rough_data_have_gradients():
     assert torch.autograd.grad(u.integral(), theta)[0].item() == pytest.approx(
         -u.integral().item() / 2, rel=1e-2
     )
+
+
+def test_a_gradient_in_a_time_or_a_length_is_refused_and_not_dropped():
+    number, line = torch.tensor(0.5, requires_grad=True), tn.Box([(0, 1)])
+    trajectory = tn.evolve(tn.PDE(line), 1, 1, tol=1e-3)
+    for call in (
+        trajectory.at,
+        lambda a: tn.evolve(tn.PDE(line), 1, a),
+        lambda a: tn.Box([(0, a)]),
+    ):
+        with pytest.raises(ValueError, match="wants gradients"):
+            call(number)
+        call(number.detach())

@@ -99,3 +99,20 @@ def test_a_root_of_a_solution_that_touches_zero():
     exact = sp.sin(sp.pi * x)
     pde = tn.PDE(LINE, nonlinearity=lambda u: u**1.5)
     assert true_error(tn.solve(pde, sp.pi**2 * exact + exact**1.5), exact) < 1e-6
+
+
+@pytest.mark.parametrize("factor", [lambda u: u, sp.sin], ids=["polynomial", "sine"])
+@pytest.mark.parametrize("shape", ["bell", "patch"])
+def test_a_narrow_factor_of_the_nonlinearity_is_seen(factor, shape):
+    """It acts as a point sink ``mass · N(u)``, whose effect the Green's function gives."""
+    line, place, width, mass = tn.Box([(0, 1)]), 0.33, 1e-5, 2.0
+    distance = (line.x[0] - place) / width
+    sink = {
+        "bell": sp.exp(-(distance**2)) / np.pi**0.5,
+        "patch": sp.Piecewise((0.5, abs(distance) < 1), (0, True)),
+    }[shape] * (mass / width)
+    u = tn.solve(tn.PDE(line, nonlinearity=lambda u: sink * factor(u)), 8, tol=1e-4)
+    value = green = place * (1 - place)
+    for _ in range(100):
+        value = green * (4 - mass * float(factor(value)))
+    assert u([[place]]).item() == pytest.approx(value, rel=1e-3)

@@ -18,7 +18,7 @@ from tnpde.core.fields.stored import MeshField, Slope, Stored
 from tnpde.core.fields.symbolic import Expression, exact_number
 from tnpde.core.functions.function import Function
 from tnpde.core.functions.separated import Separated
-from tnpde.core.limits import AccuracyError
+from tnpde.core.limits import AccuracyError, check_constant
 from tnpde.core.spaces.box import TIME, Box
 
 __all__ = [
@@ -50,11 +50,7 @@ def as_field(value: Any, box: Box, name: str) -> Field:
             return MeshField(value.detach(), box, name)
     if isinstance(value, Field | Function):
         raise ValueError(f"{name} lives on {value.box}, but the domain is {box}.")
-    if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
-        raise ValueError(
-            f"{name} is a tensor that wants gradients, but a field passes none. Write a SymPy "
-            f"symbol there and bind it with values=, or use the tensor's detach()."
-        )
+    check_constant(value, name)
     if isinstance(value, Tensor | np.ndarray) and value.ndim == 0:
         value = value.item()
     if isinstance(value, numbers.Real) and not isinstance(value, sp.Basic):

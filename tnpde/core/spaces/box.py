@@ -13,7 +13,7 @@ import sympy as sp
 import torch
 from torch import Tensor
 
-from tnpde.core.limits import MAX_DIMENSION
+from tnpde.core.limits import MAX_DIMENSION, check_constant
 from tnpde.core.spaces.laws import Law, quantiles
 from tnpde.core.spaces.partition import Partition
 
@@ -209,11 +209,14 @@ def _interval(axis: int, row: Any) -> tuple[float, float]:
     try:
         if isinstance(row, str) or any(isinstance(end, str) for end in row):
             raise TypeError
-        low, high = (float(end) for end in row)
+        ends = list(row)
+        low, high = (float(end.detach() if isinstance(end, Tensor) else end) for end in ends)
     except (TypeError, ValueError):
         raise TypeError(
             f"Interval {axis} must be a (low, high) pair of numbers, not {row!r}."
         ) from None
+    for end in ends:
+        check_constant(end, f"An end of interval {axis}")
     if not np.isfinite(high - low):
         raise ValueError(f"Interval {axis} must be finite, but is ({low}, {high}).")
     if not low < high:

@@ -5,7 +5,7 @@ from typing import Any
 
 from tnpde.core.context import isolated
 from tnpde.core.fields.field import as_field
-from tnpde.core.limits import AccuracyError, check_tol
+from tnpde.core.limits import AccuracyError, check_constant, check_tol
 from tnpde.core.spaces.box import TIME
 from tnpde.solver.api.arguments import check_device, check_pde, check_sign, running
 from tnpde.solver.api.bindings import Bindings
@@ -63,6 +63,7 @@ def evolve(
     """
     box, tol = check_pde(pde).box, check_tol(tol)
     context = polynomial_method(method, "evolve").context(check_device(device), seed)
+    check_constant(t_end, "t_end")
     number = hasattr(t_end, "__float__") and not isinstance(t_end, bool | str)
     if not (number and 0 < float(t_end) < math.inf):
         raise ValueError(f"t_end must be a positive number, not {t_end!r}.")

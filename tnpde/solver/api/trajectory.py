@@ -8,7 +8,7 @@ import numpy as np
 from tnpde.core.context import Context, isolated
 from tnpde.core.functions.autograd import Link
 from tnpde.core.functions.function import Function
-from tnpde.core.limits import AccuracyError, RoughData
+from tnpde.core.limits import AccuracyError, RoughData, check_constant
 from tnpde.solver.algorithms.time.on_box import BlurredEvolution, BoxEvolution
 from tnpde.solver.api.bindings import Bindings
 from tnpde.solver.discretisation.fem.evolution import MeshEvolution
@@ -90,6 +90,7 @@ class Trajectory:
         AccuracyError
             If more steps cannot reach ``tol`` there, as where the solution passes through zero.
         """
+        check_constant(time, "The time")
         if isinstance(time, str) or not hasattr(time, "__float__") or np.ndim(time):
             raise TypeError(f"A time is one number, not {time!r:.60}.")
         if not 0 <= float(time) <= self.t_end * (1 + 1e-7):

@@ -60,7 +60,9 @@ class Nonlinearity:
         try:
             expr = function(unknown)
         except (TypeError, AttributeError) as error:
-            raise TypeError(f"{advice}, but it raised: {error}") from error
+            raise TypeError(
+                f"{advice}, but it raised: {str(error).replace(str(unknown), 'u')}"
+            ) from error
         if not isinstance(expr, sp.Expr | numbers.Real):
             raise TypeError(f"{advice}, but it returned {expr!r:.60}.")
         expr = sp.sympify(expr, strict=True)

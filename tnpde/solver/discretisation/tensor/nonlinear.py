@@ -1,29 +1,51 @@
 """The terms of a semilinear equation at an iterate, in separated form."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 import sympy as sp
 import torch
+from sympy.logic.boolalg import Boolean
 
 from tnpde.core.fields.cross import Request, cross
 from tnpde.core.fields.field import Expression, Field, Stored, separated_source
 from tnpde.core.functions.separated import Separated, add, multiply
 from tnpde.core.spaces.box import Box
-from tnpde.core.spaces.partition import Partition
+from tnpde.core.spaces.partition import union
 from tnpde.solver.problems.nonlinearity import Nonlinearity, U
 
+_MAX_DEGREE = 8
 _PRODUCT_RANK = 300  # past this, cross approximation is the quicker
+
+
+def _coefficients(expr: sp.Expr) -> list[sp.Expr]:
+    """The factors of the powers of ``U``, from the highest, in a polynomial of low degree; or none.
+    They come from derivatives: ``sp.Poly`` would expand ``exp(-1e8 (x - 1)²)``, and so lose it."""
+    found: list[sp.Expr] = []
+    for power in range(_MAX_DEGREE + 1 if expr.is_polynomial(U) else 0):
+        found.insert(0, expr.xreplace({U: sp.S.Zero}) / math.factorial(power))
+        if (expr := expr.diff(U)) == 0:
+            return found
+    return []
+
+
+def _fields_in(expr: sp.Basic) -> Iterator[sp.Expr]:
+    """The largest parts of an expression that vary from place to place, and not with ``U``."""
+    if isinstance(expr, sp.Expr) and not expr.has(U):
+        yield from [expr] * bool(expr.free_symbols)
+    elif isinstance(expr, Boolean) and not expr.has(U):
+        yield from [sp.Piecewise((1, expr), (0, True))] * bool(expr.free_symbols)
+    else:
+        for part in expr.args:
+            yield from _fields_in(part)
 
 
 def composed(expr: sp.Expr, u: Separated, box: Box, request: Request) -> Separated:
     """``expr`` at ``U = u``. A polynomial of low rank follows by Horner's rule."""
-    if expr.is_polynomial(U) and sp.degree(expr, U) <= 8:
-        first, *rest = (
-            Expression(coefficient, box, "nonlinearity").separated(request)
-            for coefficient in sp.Poly(expr, U).all_coeffs()
-        )
+    if coefficients := _coefficients(expr):
+        first, *rest = (Expression(c, box, "nonlinearity").separated(request) for c in coefficients)
         total, slack = first, request.tol / 10
         for coefficient in rest:
             if max(total.single.train.ranks) * max(u.train.ranks) > _PRODUCT_RANK:
@@ -40,11 +62,19 @@ def composed(expr: sp.Expr, u: Separated, box: Box, request: Request) -> Separat
         values = whole(torch.from_numpy(np.array(unit))).numpy()
         return Nonlinearity(expr).at(box, points.T, values, math.exp(min(u.log_norm, 700)))
 
+    # The fibres start on elements that show the iterate and every field, and pass their peaks.
+    parts, hints = [whole], [np.empty((0, len(axes)))]
+    for field in (
+        Expression(part, box, "nonlinearity") for part in dict.fromkeys(_fields_in(expr))
+    ):
+        parts.append(field.separated(request).over(axes))
+        hints.append(np.tile(whole.peak(), (len(peaks := field.hints()), 1)))
+        hints[-1][:, np.searchsorted(axes, field.axes)] = peaks
     starts = [
-        Partition(part.breaks, (0,) * len(part.degrees), part.corners, box.laws[axis])
-        for axis, part in zip(axes, whole.partitions, strict=True)
+        replace(union(*column).with_degrees(lambda degree: 0), law=box.laws[axis])
+        for axis, *column in zip(axes, *(part.partitions for part in parts), strict=True)
     ]
-    return cross(sample, axes, starts, request, np.empty((0, len(axes))))
+    return cross(sample, axes, starts, request, np.concatenate(hints))
 
 
 class Remainder(Stored):
