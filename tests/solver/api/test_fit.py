@@ -157,3 +157,17 @@ def test_the_integral_of_a_narrow_peak_is_checked_and_right():
     a, b = box.x[0] - 0.3, box.x[1] - 0.6
     u = tn.fit(sp.exp(-(a**2 + b**2 + a * b) / 1e-7), box, tol=1e-4)
     assert u.integral().item() == pytest.approx(2e-7 * np.pi / 3**0.5, rel=1e-2)
+
+
+def test_a_fit_is_right_in_the_corners_that_its_samples_never_near():
+    box, calls = tn.Box([(0, 1)] * 8), []
+
+    def ridge(points):
+        calls.append(len(points))
+        return 1 / (1 + points.sum(1))
+
+    u = tn.fit(ridge, box, tol=1e-5)
+    u(box.sample(1000)), u.integral()
+    assert sum(calls) == u.evaluations
+    corners = torch.ones(9, 8, dtype=torch.float64).tril(-1)
+    assert (u(corners) - ridge(corners)).abs().max() < 1e-3

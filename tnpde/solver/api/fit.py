@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Iterator
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,8 +14,6 @@ from tnpde.core.context import Context, isolated
 from tnpde.core.estimate import Estimate
 from tnpde.core.fields.cross import Request
 from tnpde.core.fields.field import Field, as_field
-from tnpde.core.fields.validation import mean_misfit
-from tnpde.core.functions.expansion import Reading
 from tnpde.core.functions.function import Function
 from tnpde.core.functions.separated import ZERO
 from tnpde.core.limits import MAX_SAMPLES, AccuracyError, check_tol
@@ -26,6 +23,7 @@ from tnpde.solver.api.bindings import Bindings
 from tnpde.solver.api.natural_gradient import NaturalGradient
 from tnpde.solver.learning.loop import History
 from tnpde.solver.learning.natural.data_fit import DataFit
+from tnpde.solver.learning.natural.readings import guaranteed_fit
 from tnpde.solver.learning.natural.sampled_fit import SampledFit, known_features, pointwise_error
 
 _ROUGH = (
@@ -94,14 +92,14 @@ def fit(
             points, data = _data(target, domain, model.like)
             if not data.any():
                 return Function.of(domain, ZERO).to(where)
-            return _guaranteed(DataFit(points, data, model, scheme, context).run(tol), None, tol)
+            return guaranteed_fit(DataFit(points, data, model, scheme, context).run(tol), None, tol)
         numbers = Bindings(values, domain.x).constant("fit").numbers
         field = as_field(target, domain, "The target").bound(domain, numbers)
         separable, failure = field.is_zero or (method is None and field.is_separable), None
         if separable or (method is None and len(field.hints())):
             try:
                 u = adapt(_separations(field, separable, tol, context), tol, context, 2)
-                return u if separable else _guaranteed(u, field, tol)
+                return u if separable else guaranteed_fit(u, field, tol)
             except AccuracyError as error:
                 if context.deadline.passed:
                     raise
@@ -111,26 +109,7 @@ def fit(
         except AccuracyError as error:
             # The remedy for a missed peak is the cross approximation that has failed already.
             raise min(failure or error, error, key=_best_estimate) from None
-        return _guaranteed(u, field, tol)
-
-
-def _guaranteed(u: Function, target: Field | None, tol: float) -> Function:
-    """A fit whose readings keep the contract. Its values were checked as it was made. An integral
-    that its L2 error does not cover is checked on more samples of the target, if there is one."""
-
-    @cache
-    def lost() -> float:
-        if target is None:
-            return math.inf
-        target.check_unchanged()
-        whole, rng = u.separated.to("cpu"), np.random.default_rng(0)
-        return mean_misfit(lambda x: target.sample(x[:, list(target.axes)]), whole, u.box.laws, rng)
-
-    def defect(reading: Reading, scale: float) -> Tensor:
-        size = lost() * math.exp(reading.log_scale) if reading.averaged else 0.0
-        return reading.points.new_full((len(reading),), size)
-
-    return u.with_evidence(defect=defect).guaranteed(tol, Context())
+        return guaranteed_fit(u, field, tol)
 
 
 def _best_estimate(error: AccuracyError) -> float:
