@@ -24,10 +24,11 @@ from tnpde.core.spaces.search import bulk, local_maxima, scatter
 SMALLEST = 1e-9  # the width of a cell that is split no more
 _BAND = 3.0  # the size of an argument below which tanh, erf or exp of it changes
 _STEEP = 24.0  # the change of an argument in one cell, past which the nodes may miss that band
-_RESOLVED = 3.0, 4.0, 16.0  # the change that is left around a peak, in each dimension
+_RESOLVED = 3.0, 4.0, 4.0  # the change that is left around a peak, in each dimension
 _CONTRAST = 10.0  # that a cell may hold of a diffusion, or of the base of a power
-_AROUND_POINT = 200, 25, 0  # cells in each dimension that a feature at a point may mark
-_MOST_SPLITS = 2000, 70, 0  # cells at a time in each dimension, past which cuts are cheaper
+# The cells that are split at a time, in each dimension: those around a point, and the most before
+# cuts are cheaper. Bisecting tetrahedra spreads far, so only the one at a peak is marked.
+_AROUND_POINT, _MOST_SPLITS = (200, 25, 0), (2000, 70, 0)
 
 
 def level(field: Field, unit: np.ndarray) -> np.ndarray:
@@ -131,11 +132,11 @@ class Layer:
         for height in np.r_[0, np.c_[heights, -heights].ravel()]:
             yield lambda unit, height=height: level(self.argument, unit) - height  # type: ignore[misc]
 
-    def holds(self, mesh: Mesh) -> np.ndarray:
-        """Which cells of the cut mesh lie between the outermost level sets."""
-        return abs(level(self.argument, mesh.unit))[mesh.skfem.t].max(0) <= 1.01 * (
-            self.last + self.floor
-        )
+    def holds(self, mesh: Mesh, corner: Callable[..., np.ndarray] = np.max) -> np.ndarray:
+        """Which cells of the cut mesh lie between the outermost level sets; or, judged by their
+        nearest ``corner``, touch them."""
+        sizes = abs(level(self.argument, mesh.unit))[mesh.skfem.t]
+        return corner(sizes, 0) <= 1.01 * (self.last + self.floor)
 
     def strayed(self, mesh: Mesh) -> np.ndarray:
         """For each cell, about the share of the field's integral that would be lost if a curved
@@ -206,17 +207,36 @@ def _graded(mesh: Mesh, marks: Callable[[Mesh], np.ndarray], most: float) -> tup
     return mesh, not len(marked)
 
 
+def _isolated(layer: Layer, mesh: Mesh) -> np.ndarray | None:
+    """The point ``(1, d)`` at which the argument is least, if all the hiding cells lead to it."""
+    centres, argument = mesh.cells.corners[layer.hiding(mesh)].mean(1), layer.argument
+    if len(argument.axes) < mesh.dim or not len(centres):
+        return None
+    starts = centres[np.r_[centres.argmin(0), centres.argmax(0)]]
+    ends = local_maxima(lambda x: -abs(level(argument, x)), starts, len(starts), 14)
+    return ends[:1] if np.ptp(ends, axis=0).max() < 1e-5 else None
+
+
 def _resolved(mesh: Mesh, layer: Layer, singular: bool, tol: float) -> tuple[Mesh, list[Layer]]:
     most, few = _MOST_SPLITS[mesh.dim - 1], _AROUND_POINT[mesh.dim - 1]
     floor = _floor(replace(layer, floor=1.0), mesh) if singular else 0.0
     if floor is None or not (singular or len(layer.hiding(mesh))):
         return mesh, []
-    layer = replace(layer, floor=floor or float(singular))
-    if singular and floor <= 0:  # grading saves many solves, and a thin strip needs a vertex
-        mesh = _graded(mesh, partial(layer.hiding, smallest=math.sqrt(tol) / 5), few)[0]
+    # A singularity cannot hide, but grading the mesh towards it saves many solves.
+    layer, reaches = replace(layer, floor=floor or float(singular)), singular and floor <= 0
+    marks = partial(
+        layer.hiding,
+        steep=_RESOLVED[mesh.dim - 1],
+        smallest=math.sqrt(tol) / 5 if reaches else SMALLEST,
+    )
+    if not most and (point := _isolated(layer, mesh)) is not None:
+        return _graded(mesh, lambda m: np.intersect1d(marks(m), m.cells.locate(point, 1e-9)[0]), 1)[
+            0
+        ], []
+    mesh = _graded(mesh, marks, few)[0]  # these splits find a small closed ridge
+    if reaches:  # a thin strip between two zeros needs vertices on its ridge
         return mesh, [replace(layer, count=0)] * (floor < 0)
-    mesh = _graded(mesh, layer.hiding, few)[0]  # these splits find a small closed ridge
-    finer, seen = _graded(mesh, partial(layer.hiding, steep=_RESOLVED[mesh.dim - 1]), most)
+    finer, seen = _graded(mesh, marks, most)
     if seen or not len(layer.hiding(mesh)):
         return finer if seen else mesh, []
     if not floor:

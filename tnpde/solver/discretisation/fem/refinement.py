@@ -126,7 +126,7 @@ class MeshSpaces:
         steps = np.diff(np.sort(values)).max(1)
         jumps = (steps > 0.7 * np.ptp(values, axis=1)) & (steps > 1e-2 * abs(values).max(1))
         for layer in self.interfaces.layers:  # its cells are as thin as it needs
-            jumps &= ~layer.holds(self.mesh)
+            jumps &= ~layer.holds(self.mesh, np.min)
         return bool(jumps.any())
 
     def indicator(self, coarse: np.ndarray, fine: np.ndarray) -> np.ndarray:
