@@ -20,6 +20,9 @@ LAYERS = {  # of integral one
     "tanh": 500 * (sp.tanh((x - 0.3) / W) - sp.tanh((x - 0.301) / W)),
     "ridge": sp.exp(-(((x - 0.3) / W) ** 2)) / W / sp.sqrt(sp.pi),
     "expanded": sp.exp(-1e6 * (x**2 - 0.6 * x + 0.09)) * 1e3 / sp.sqrt(sp.pi),
+    "cusp": sp.exp(-abs(x - 0.37) / W) / (2 * W),
+    "wall": sp.exp((x - 1) / W) / W,
+    "cap": 750 * sp.Max(0, 1 - 1e6 * (x - 0.33) ** 2),
     "lorentz": 1e-6 / sp.pi / (1e-12 + (x - 0.3) ** 2),
 }
 
@@ -35,8 +38,11 @@ def test_a_thin_source(mesh, tol, name):
     assert total(mesh, 1 + LAYERS[name], tol) == pytest.approx(2, rel=tol)
 
 
-def test_a_thin_sheet_in_a_cube():
-    assert total(CUBE, 1 + LAYERS["ridge"], 1e-2) == pytest.approx(2, rel=1e-2)
+@pytest.mark.slow
+@pytest.mark.parametrize("axes", [1, 2, 3])
+def test_a_sheet_a_wire_and_a_peak_in_a_cube(axes):
+    source = sp.prod(1e3 * sp.exp(-1e6 * (z - 0.37) ** 2) / np.pi**0.5 for z in CUBE.x[:axes])
+    assert total(CUBE, 1 + source, 1e-2) == pytest.approx(2, rel=1e-2)
 
 
 def test_a_thin_ring():
@@ -98,6 +104,7 @@ def heater(points):
         ),
         (ROD, 1e6 * sp.exp(-1e6 * ((x - 0.33) ** 2 + (t - 0.61) ** 2)), np.pi),
         (ROD, heater, 2),
+        (ROD, sp.Piecewise((1000, (sp.Mod(t + 0.05, 0.2) < 0.002) & (x < 0.1)), (0, True)), 1),
     ],
 )
 def test_a_source_that_is_local_in_space_and_time(mesh, source, gain):

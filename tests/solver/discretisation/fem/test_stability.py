@@ -56,7 +56,7 @@ def test_eigenvalues_behind_a_barrier():
     assert 0.45 * k * np.tan(0.05 * k) == pytest.approx(1, rel=1e-4)
 
 
-@pytest.mark.parametrize("tol", [1e-2, 1e-6])
+@pytest.mark.parametrize("tol", [pytest.param(1e-2, marks=pytest.mark.slow), 1e-6])
 def test_an_unexcited_resonance(tol):
     with pytest.raises(tn.AccuracyError, match="resonance"):
         tn.solve(tn.PDE(PLATE, reaction=-5 * sp.pi**2), 1, tol)

@@ -32,7 +32,10 @@ def coercive(discrete: Discrete, form: QuadratureForm) -> bool:
     if reaction < 0 or any(t.values.min() < 0 for t in form.terms if t.region is not inside):
         return False
     drifts = [term.values for term in terms if term.trial and not term.test]
-    if not drifts or (None in discrete.equation.boundary.fixed and not any(map(np.ptp, drifts))):
+    # With u fixed all round, a drift that keeps to one side carries everything out of the domain.
+    sweeping = any(max(v.min(), -v.max()) > abs(v).max() / _WEAK_PECLET for v in drifts)
+    single = len({t.trial for t in terms if t.trial and not t.test}) == len(drifts)
+    if not drifts or (None in discrete.equation.boundary.fixed and sweeping and single):
         return True
     speed = sum(map(abs, drifts))
     diffusion = np.min(
