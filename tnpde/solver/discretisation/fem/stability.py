@@ -21,6 +21,7 @@ from tnpde.solver.discretisation.protocol import singular
 _SETTLED = 0.3  # the relative distance between the levels' modes, below which they agree
 _WEAK_PECLET = 10.0  # below it, a drift changes the norm of the inverse by a small factor
 _UNRESOLVABLE = 1e7  # a condition number that counts as infinite, if it still grows with the space
+_FINE_ENOUGH = 20_000  # unknowns, below which refinement is cheap enough to try even then
 _RAREST = 1e-9  # the probability of a tail in which a resonance is no longer looked for
 
 
@@ -77,7 +78,8 @@ def unsettled_mode(
     indicator = spaces.indicator(*modes)
     settled = indicator[0].sum() < _SETTLED**2
     lost = not gains[1] * scale * EPSILON < min(discrete.factoriser.tol, 1e-4)
-    if lost or (not settled and min(gains) * scale > _UNRESOLVABLE):
+    hopeless = min(gains) * scale > _UNRESOLVABLE and spaces.size > _FINE_ENOUGH
+    if lost or (hopeless and not settled):
         raise AccuracyError.because(singular(discrete.equation))
     return None if settled else indicator
 
