@@ -27,7 +27,7 @@ from tnpde.core.tensors.rounding import left_singular, rank_within
 from tnpde.core.tensors.train import Train
 from tnpde.solver.discretisation.fem.discrete import Discrete, Integral
 from tnpde.solver.discretisation.fem.fresh_solves import ROUGH_DEPENDENCE, FreshSolves
-from tnpde.solver.discretisation.fem.landmarks import partitions_along
+from tnpde.solver.discretisation.fem.landmarks import histories_along
 from tnpde.solver.discretisation.fem.reduced_basis import pod_basis
 
 _DEGREE = 40  # the highest along one parameter
@@ -176,8 +176,8 @@ def collocated(
     middle = quantiles(box.laws[len(box.space) :], np.full((1, box.dim - len(box.space)), 0.47))[0]
     sequences = []
     for axis in box.random:
-        partitions = partitions_along(discrete, data, axis, middle, request)
-        breaks = sorted({point for partition in partitions for point in partition.breaks})
+        histories = histories_along(discrete, data, axis, middle, request)
+        breaks = sorted({point for history in histories for point in history.partitions[0].breaks})
         if len(breaks) > 64:
             raise AccuracyError.because(ROUGH_DEPENDENCE)
         sequences.append(LejaSequence(box.laws[axis], breaks))

@@ -8,7 +8,8 @@ import numpy as np
 import scipy.sparse
 from scipy.sparse.csgraph import connected_components
 
-from tnpde.core.fields.field import Field
+from tnpde.core.fields import expressions
+from tnpde.core.fields.field import Expression, Field
 from tnpde.core.spaces.laws import quantiles
 from tnpde.solver.discretisation.fem.elements import INSIDE, LagrangeSpace, Region, SampledSpace
 from tnpde.solver.discretisation.fem.factors import Factoriser, Factors, QuadratureForm, SampledTerm
@@ -44,6 +45,20 @@ def integrals(equation: Equation, source: Field | None = None) -> list[list[Inte
         loads.append(Integral(source, INSIDE, [FormTerm(source, equation.sign)]))
     forms = [Integral(terms[0].field, INSIDE, terms) for terms in by_field.values()]
     return [forms + transfers, loads, values]
+
+
+def _on_grid(field: Field, nodes: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """A field at all pairs of nodes and rows of the other axes."""
+    if isinstance(field, Expression):  # by broadcasting, a factor of one kind is evaluated once
+        box, dim = field.box, nodes.shape[1]
+        space = box.from_unit(nodes, range(dim)).T[:, :, None]
+        others = box.from_unit(y[:, : box.dim - dim], range(dim, box.dim)).T[:, None]
+        field.check_symbols()
+        values = expressions.evaluate(field.expr, dict(zip(box.x, [*space, *others], strict=True)))
+        if np.isfinite(values).all():
+            return np.broadcast_to(np.asarray(values, float), (len(nodes), len(y)))
+    points = np.c_[np.repeat(nodes, len(y), 0), np.tile(y, (len(nodes), 1))]
+    return field.sample(points[:, list(field.axes)]).reshape(len(nodes), len(y))
 
 
 class Discrete:
@@ -101,9 +116,7 @@ class Discrete:
         """The field at its region's nodes, as ``(nodes, len(y))``."""
         nodes, field = self.space.region(integral.region).nodes, integral.field
         if self.varies(integral):
-            nodes = nodes[rows]
-            points = np.c_[np.repeat(nodes, len(y), 0), np.tile(y, (len(nodes), 1))]
-            return field.sample(points[:, list(field.axes)]).reshape(len(nodes), len(y))
+            return _on_grid(field, nodes[rows], y)
         if (key := (field.key, integral.region)) not in self._steady:
             self._steady[key] = field.sample(nodes[:, list(field.axes)])[:, None]
         values = self._steady[key][rows]

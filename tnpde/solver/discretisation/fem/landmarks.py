@@ -6,19 +6,24 @@ at the nodes whose histories span all the others.
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 import numpy as np
+import torch
 
 from tnpde.core.fields import expressions
 from tnpde.core.fields.cross import Request
 from tnpde.core.fields.field import Expression, Field
+from tnpde.core.functions.separated import Separated
 from tnpde.core.spaces.laws import quantiles
-from tnpde.core.spaces.partition import Partition
+from tnpde.core.spaces.partition import Partition, gauss
 from tnpde.core.spaces.search import scatter
 from tnpde.solver.discretisation.fem.discrete import Discrete, Integral
 from tnpde.solver.discretisation.fem.layers import arguments, nearest_zero
 
 _NODES = 3000  # at which a field is sampled
+_STAGES = 4  # the nodes of a step
+_NEGLIGIBLE = 1e-12  # of the integral of a history
 _PLACES = 24, 384  # along the axis, for an expression and for a callable
 _HISTORIES = 3, 24  # that are resolved, where nothing can hide and where something may
 
@@ -45,15 +50,18 @@ def _landmarks(field: Field, axis: int) -> tuple[list[float], list[float]]:
     return places, corners
 
 
-def partitions_along(
+def histories_along(
     discrete: Discrete, data: Sequence[Integral], axis: int, y: np.ndarray, request: Request
-) -> Iterator[Partition]:
-    """Partitions of an axis that resolve the data, with the other axes past space at ``y``."""
+) -> Iterator[Separated]:
+    """Functions of one axis whose partitions resolve the data. The other axes past space are
+    held at ``y``."""
     box, rng = discrete.equation.box, np.random.default_rng(request.seed)
     for integral in (integral for integral in data if axis in integral.field.axes):
         field, nodes = integral.field, discrete.space.region(integral.region).nodes
         places, corners = _landmarks(field, axis)
-        yield Partition.at(corners)
+        yield (
+            Separated.constant().over([axis]).projected([Partition.at(corners, law=box.laws[axis])])
+        )
         opaque, marks = not isinstance(field, Expression), np.unique(np.r_[0, places, 1])
         even = (np.arange(_PLACES[opaque]) + 0.47)[:, None] / _PLACES[opaque]
         along = np.r_[
@@ -75,7 +83,32 @@ def partitions_along(
                 break
             held = dict(enumerate(np.r_[nodes[rows[row]], y].tolist()))
             history = field.held({a: x for a, x in held.items() if a != axis and a in field.axes})
-            yield history.separated(request).over([axis]).partitions[0]
+            yield history.separated(request).over([axis])
             if not floor:
                 break
             rest -= np.outer(rest @ rest[row], rest[row] / sizes[row] ** 2)
+
+
+def step_ends(history: Separated, tol: float) -> list[float]:
+    """The ends of steps whose nodes see a history. Its partition resolves it to rounding error, so
+    pieces are joined while a Gauss rule still integrates it, and its square, to ``tol``."""
+    (part,) = history.partitions
+    pieces = zip(pairwise(part.breaks), part.degrees, strict=True)
+    ends = np.unique(
+        np.concatenate([np.linspace(*span, 2 + degree // 4) for span, degree in pieces])
+    )
+
+    def integrals(starts: np.ndarray, stops: np.ndarray, count: int) -> np.ndarray:
+        nodes, weights = gauss(count)
+        times = torch.from_numpy(starts[:, None] + (stops - starts)[:, None] * nodes)
+        values = history(times.reshape(-1, 1)).numpy().reshape(times.shape)
+        return np.array([values, values**2, abs(values)]) @ weights * (stops - starts)
+
+    exact, kept = integrals(ends[:-1], ends[1:], 16), [0]
+    floor = _NEGLIGIBLE * exact[[2, 1]].sum(1, keepdims=True)
+    while (first := kept[-1]) < len(ends) - 1:
+        sums, stops = exact[:, first:].cumsum(1), ends[first + 1 :]
+        errors = abs(integrals(0 * stops + ends[first], stops, _STAGES) - sums)[:2]
+        wrong = (errors > tol * sums[[2, 1]] + floor).any(0)[1:] | np.isin(stops[:-1], part.corners)
+        kept.append(first + 1 + int(np.r_[wrong, True].argmax()))
+    return ends[kept].tolist()

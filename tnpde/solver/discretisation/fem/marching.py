@@ -26,7 +26,7 @@ from tnpde.solver.discretisation.fem.fresh_solves import (
     validation_points,
     with_outliers,
 )
-from tnpde.solver.discretisation.fem.landmarks import partitions_along
+from tnpde.solver.discretisation.fem.landmarks import histories_along, step_ends
 from tnpde.solver.discretisation.fem.layers import arguments
 from tnpde.solver.discretisation.fem.radau import Radau, Rejected
 from tnpde.solver.discretisation.fem.refinement import (
@@ -107,13 +107,9 @@ class MeshMarch:
     def seeing(self, discrete: Discrete, data: Sequence[Integral], y: np.ndarray) -> list[float]:
         """The ends, and those of steps that see how the data change in time at some parameters."""
         request, ends = Request.within(self.context, max(self.tol, 1e-6)), [self.ends]
-        for part in (
-            partitions_along(discrete, data, self.box.dim, np.r_[y, 0], request)
-            if self.time
-            else ()
-        ):
-            for (low, high), degree in zip(pairwise(part.breaks), part.degrees, strict=True):
-                ends.append(np.linspace(low, high, 1 + 2 ** (degree // 8).bit_length()).tolist())
+        if self.time:
+            histories = histories_along(discrete, data, self.box.dim, np.r_[y, 0], request)
+            ends += [step_ends(history, _TIME_SHARE * request.tol) for history in histories]
         every = np.unique(np.concatenate(ends))
         return [*every[:-1][np.diff(every) > 1e-13].tolist(), float(every[-1])]
 
