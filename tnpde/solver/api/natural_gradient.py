@@ -21,8 +21,8 @@ from tnpde.core.tensors.trees import Tree
 from tnpde.solver.api.methods import LONG_LIMIT, check_limits
 from tnpde.solver.discretisation.fem.box_space import resolved_on_box
 from tnpde.solver.discretisation.fem.expansions import AffineProblem
+from tnpde.solver.discretisation.fem.linear_solve import StationarySolve
 from tnpde.solver.discretisation.fem.refinement import MeshSpaces, data_of
-from tnpde.solver.discretisation.fem.stationary import StationarySolve
 from tnpde.solver.learning.natural.descent import Scheme
 from tnpde.solver.learning.natural.energy import EnergyFit
 from tnpde.solver.learning.natural.framework import Model
@@ -31,8 +31,7 @@ from tnpde.solver.learning.natural.tensor_networks import TensorNetwork
 from tnpde.solver.problems.equation import Equation
 from tnpde.solver.problems.pde import PDE
 
-# The shares of the tolerance for the space, on a mesh and on a box, and for the fields' modes.
-_MESH_SHARE, _BOX_SHARE, _FIELD_SHARE = 1 / 3, 1 / 5, 1 / 30
+_MESH_SHARE, _FIELD_SHARE = 1 / 3, 1 / 30  # of the tolerance: for a mesh, and for the fields' modes
 
 
 @dataclass(frozen=True)
@@ -113,11 +112,11 @@ class NaturalGradient(Scheme):
         context = replace(self.context(device, seed), report=report)
         with context.deadline.enforced():
             if equation.mesh:
-                stationary = StationarySolve(equation, source, _MESH_SHARE * tol, context)
-                spaces = MeshSpaces.first(equation.mesh, data_of(equation, source), stationary.tol)
+                stationary = StationarySolve(equation, source, tol, context, _MESH_SHARE)
+                spaces = MeshSpaces.first(equation.mesh, data_of(equation, source), stationary.aim)
                 floor, discrete = stationary.run(spaces).estimate.total, stationary.discrete
             else:
-                discrete, floor = resolved_on_box(equation, source, _BOX_SHARE * tol, context)
+                discrete, floor = resolved_on_box(equation, source, tol, context)
             if start is None or not (discrete.loads or discrete.values):
                 # With nothing to sample, one natural gradient step is the Galerkin solve.
                 columns = discrete.solve(discrete.draw(1, np.random.default_rng(seed)))

@@ -9,7 +9,9 @@ import tnpde as tn
 from benchmarks.catalogue.uncertain import sampled_error
 from tnpde.core.spaces.fem.bisection import bisected
 
-SQUARE, CUBE = (tn.Mesh(own().refined().with_defaults()) for own in (skfem.MeshTri, skfem.MeshTet))
+SQUARE, CUBE = (
+    tn.Mesh(kind().refined().with_defaults()) for kind in (skfem.MeshTri, skfem.MeshTet)
+)
 x, y = SQUARE.x
 DRIVEN = {"left": tn.Dirichlet(0), "right": tn.Neumann(1)}
 

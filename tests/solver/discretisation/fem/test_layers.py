@@ -22,6 +22,7 @@ LAYERS = {  # of integral one
     "expanded": sp.exp(-1e6 * (x**2 - 0.6 * x + 0.09)) * 1e3 / sp.sqrt(sp.pi),
     "cusp": sp.exp(-abs(x - 0.37) / W) / (2 * W),
     "wall": sp.exp((x - 1) / W) / W,
+    "growth": 2000 * sp.exp(2000 * x) / (sp.exp(2000) - 1),
     "cap": 750 * sp.Max(0, 1 - 1e6 * (x - 0.33) ** 2),
     "lorentz": 1e-6 / sp.pi / (1e-12 + (x - 0.3) ** 2),
 }
@@ -119,3 +120,8 @@ def test_a_source_at_rare_parameters():
     exact = x * (1 - x) / 2 + rare * sp.sin(2 * sp.pi * x) / (4 * sp.pi**2)
     u = tn.solve(tn.PDE(ROD, parameters=parameters), -exact.diff(x, 2), 1e-3)
     assert u([[0.25, 0.99, 0.99]]).item() == pytest.approx(3 / 32 + 100 / np.pi**2, rel=1e-2)
+
+
+@pytest.mark.parametrize("name", ["ridge", "wall"])
+def test_a_thin_source_in_small_units(name):
+    assert total(ROD, 1e-13 + 1e-13 * LAYERS[name], 1e-4) == pytest.approx(2e-13, rel=1e-4, abs=0)

@@ -76,7 +76,7 @@ def test_random_data_and_their_statistics():
     parameters = tn.Parameters([stats.norm(), stats.beta(2, 3), stats.gamma(2)])
     a, b, c = parameters.symbols
     exact, diffusion = sp.exp(x * a / 3) + b * y + c * x * y, sp.exp(a * y / 4) + b
-    source = -sum((diffusion * exact.diff(own)).diff(own) for own in ELL.x)
+    source = -sum((diffusion * exact.diff(z)).diff(z) for z in ELL.x)
     u = tn.solve(
         tn.PDE(ELL, diffusion, bc=tn.Dirichlet(exact), parameters=parameters), source, 1e-4
     )
@@ -94,7 +94,7 @@ def test_random_data_and_their_statistics():
 
 
 def test_a_solution_is_a_function_like_any_other():
-    u, v = (tn.solve(tn.PDE(ELL, bc=tn.Dirichlet(own)), 0) for own in (x * y, x))
+    u, v = (tn.solve(tn.PDE(ELL, bc=tn.Dirichlet(datum)), 0) for datum in (x * y, x))
     points = torch.tensor([[-0.5, 0.25], [0.0, 0.0]], dtype=torch.float64, requires_grad=True)
     assert u.grad(points).detach().numpy() == pytest.approx(
         np.array([[0.25, -0.5], [0, 0]]), abs=1e-9
@@ -167,7 +167,7 @@ def test_gmsh_groups_may_overlap_or_have_only_a_number(tmp_path):
     data = meshio.Mesh(points, cells, cell_data=tags, field_data={"ends": [1, 1]})
     data.write(tmp_path / "square.msh", "gmsh22")
     domain = tn.Mesh(tmp_path / "square.msh")
-    assert {name: len(own) for name, own in domain.boundaries.items()} == {"ends": 2, 7: 1}
+    assert {name: len(facets) for name, facets in domain.boundaries.items()} == {"ends": 2, 7: 1}
     u = tn.solve(tn.PDE(domain, bc={"ends": tn.Dirichlet(0)}), 2)
     assert sampled_error(u, x * (1 - x), domain) < 1e-10
 

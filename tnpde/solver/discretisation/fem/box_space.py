@@ -16,11 +16,12 @@ from tnpde.core.spaces.partition import Partition, union
 from tnpde.solver.discretisation.fem.discrete import Discrete
 from tnpde.solver.discretisation.fem.elements import ProductSpace
 from tnpde.solver.discretisation.fem.factors import Factoriser
-from tnpde.solver.discretisation.fem.stability import check_range
+from tnpde.solver.discretisation.fem.uniqueness import check_range
 from tnpde.solver.discretisation.tensor.tensor_product import TensorProduct
 from tnpde.solver.problems.equation import Equation
 
 MAX_SIZE = 8000  # functions; with high degrees, their matrices are nearly dense
+_SHARE = 0.2  # of the tolerance, for the space
 _DRAWS = 8  # of the parameters, for each estimate
 
 
@@ -67,7 +68,6 @@ def resolved_on_box(
     """The problem in a product space, and that space's error in the mean over the parameters.
     The adaptive solver chooses the elements, at one value of the parameters after another."""
     try:
-        return adapt(_attempts(equation, source, tol, context), tol, context)
+        return adapt(_attempts(equation, source, _SHARE * tol, context), _SHARE * tol, context)
     except AccuracyError as error:
-        error.best = None  # a space is no result
-        raise
+        raise error.missed(math.inf, tol, error.cause) from None  # a space is no result

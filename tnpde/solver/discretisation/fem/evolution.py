@@ -14,17 +14,17 @@ from tnpde.core.functions.function import Function
 from tnpde.core.functions.functionals import Functional
 from tnpde.core.functions.separated import Separated
 from tnpde.core.limits import AccuracyError
-from tnpde.solver.discretisation.fem.adjoint import (
+from tnpde.solver.discretisation.fem.discrete import Discrete
+from tnpde.solver.discretisation.fem.radau import Radau, Rejected
+from tnpde.solver.discretisation.fem.refinement import MeshSpaces
+from tnpde.solver.discretisation.fem.tangents import (
     GRADIENT_SLACK,
     NEGLIGIBLE,
     mixing,
     rate_data,
     representer,
 )
-from tnpde.solver.discretisation.fem.discrete import Discrete
-from tnpde.solver.discretisation.fem.marching import MeshMarch, Vanished
-from tnpde.solver.discretisation.fem.radau import Radau, Rejected
-from tnpde.solver.discretisation.fem.refinement import MeshSpaces
+from tnpde.solver.discretisation.fem.time_steps import MeshMarch, Vanished
 from tnpde.solver.problems.equation import Problem
 
 
@@ -75,7 +75,7 @@ class MeshEvolution:
 
 
 class TangentStepper:
-    """The ``Stepper`` of the solution, and beside it of the tangents times some ``weights``."""
+    """The ``StateStepper`` of the solution, and of the tangents times some ``weights``."""
 
     def __init__(
         self, problem: Problem, rates: Sequence[Problem], weights: np.ndarray, radau: Radau

@@ -1,6 +1,6 @@
 """A random field at quadrature nodes, as a short sum of modes with random coefficients.
 
-The coefficients are the field's own values at a few of the nodes (empirical interpolation). So the
+The coefficients are the field's values at a few of the nodes (empirical interpolation). So the
 field may be any function of space, with jumps that follow no axis.
 """
 
@@ -20,7 +20,7 @@ from tnpde.solver.discretisation.fem.discrete import Discrete, Integral, Inverse
 from tnpde.solver.discretisation.fem.fresh_solves import outliers, with_outliers
 
 
-class Expansion:
+class EmpiricalModes:
     """``field(nodes, y) ≈ modes @ field(nodes[rows], y)``, to the relative error of the request.
     The modes also span the field at some ``rare`` parameters, which draws would miss."""
 
@@ -64,7 +64,7 @@ class Expansion:
         return [field.separated(self.request) for field in fields]
 
 
-def combined(columns: Iterable[np.ndarray], expansions: Sequence[Expansion]) -> Separated:
+def combined(columns: Iterable[np.ndarray], expansions: Sequence[EmpiricalModes]) -> Separated:
     """``Σ_k columns[k] · coefficient_k(y)`` over the expansions, with the vector as axis 0."""
     coefficients = (factor for expansion in expansions for factor in expansion.coefficients)
     vectors = (vector(torch.from_numpy(np.ascontiguousarray(column))) for column in columns)
@@ -83,7 +83,7 @@ class AffineProblem:
         self.discrete, rng = discrete, np.random.default_rng(request.seed)
         self.rare = outliers(discrete, rng)
         self.forms, self.sources, self.data = (
-            [Expansion(discrete, integral, request, self.rare) for integral in role]
+            [EmpiricalModes(discrete, integral, request, self.rare) for integral in role]
             for role in (discrete.forms, discrete.loads, discrete.values)
         )
         self.inverse = Inverse(discrete, discrete.form(discrete.draw(32, rng)).mean())
@@ -91,7 +91,7 @@ class AffineProblem:
         self.loads, traces = self._vectors(self.sources), discrete.traces(self._vectors(self.data))
         self.lifts = self.inverse(0 * traces, traces) if self.data else traces
 
-    def _vectors(self, expansions: Sequence[Expansion]) -> np.ndarray:
+    def _vectors(self, expansions: Sequence[EmpiricalModes]) -> np.ndarray:
         parts = [self.discrete.vectors(e.integral, e.modes) for e in expansions]
         return np.concatenate([np.empty((self.discrete.space.size, 0)), *parts], 1)
 
@@ -101,5 +101,5 @@ class AffineProblem:
         return np.concatenate(list(parts))
 
 
-def coefficients_at(expansions: Sequence[Expansion], y: np.ndarray) -> np.ndarray:
+def coefficients_at(expansions: Sequence[EmpiricalModes], y: np.ndarray) -> np.ndarray:
     return np.concatenate([np.empty((0, len(y))), *(expansion.at(y) for expansion in expansions)])

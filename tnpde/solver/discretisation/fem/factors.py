@@ -23,6 +23,7 @@ from tnpde.core.spaces.features import Derivative
 from tnpde.solver.discretisation.fem.elements import Region
 
 _ROUNDING_SHARE = 0.01  # of the tolerance, past which solves are refined iteratively
+_GROWTH = 1.0, 1.3, 2.1  # the power of the unknowns in the time of a factorisation, by dimension
 _REFINEMENTS = 4
 _TIMED_UNKNOWNS = 2000  # a smaller matrix says little about the cost of a large one
 
@@ -82,7 +83,7 @@ class Factoriser:
         self.tol, self.deadline, self._growth = (
             reachable(tol),
             context.deadline,
-            (1.0, 1.3, 2.0)[dim - 1],
+            _GROWTH[dim - 1],
         )
         self._last = 1e4, 0.01  # the unknowns of a matrix, and its seconds: at first a low guess
 
@@ -90,7 +91,7 @@ class Factoriser:
         """SuperLU's factors of a matrix with a symmetric pattern."""
         check_time()
         seconds = self._last[1] * (matrix.shape[0] / self._last[0]) ** self._growth
-        if seconds > 1 + max(self.deadline.left, 0) + self.deadline.seconds / 8:
+        if seconds > 0.5 + max(self.deadline.left, 0) + self.deadline.seconds / 16:
             raise self.deadline.failure
         start, options = time.monotonic(), {"SymmetricMode": True}
         while True:

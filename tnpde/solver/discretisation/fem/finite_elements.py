@@ -16,13 +16,13 @@ from tnpde.core.fields.field import BlackBox, Field
 from tnpde.core.functions.autograd import Derivatives
 from tnpde.core.functions.function import Function
 from tnpde.core.functions.separated import Separated
-from tnpde.solver.discretisation.fem.adjoint import MeshAdjoint, rayleigh_quotients
 from tnpde.solver.discretisation.fem.discrete import Discrete
 from tnpde.solver.discretisation.fem.factors import Factoriser
+from tnpde.solver.discretisation.fem.linear_solve import SPACE_SHARE, StationarySolve
 from tnpde.solver.discretisation.fem.reduced_basis import solve_reduced
 from tnpde.solver.discretisation.fem.refinement import MeshSpaces, data_of
 from tnpde.solver.discretisation.fem.shift_invert import lowest_pairs
-from tnpde.solver.discretisation.fem.stationary import SPACE_SHARE, StationarySolve
+from tnpde.solver.discretisation.fem.tangents import MeshAdjoint, rayleigh_quotients
 from tnpde.solver.discretisation.protocol import Eigenpairs
 from tnpde.solver.problems.equation import Equation, Problem
 from tnpde.solver.problems.nonlinearity import Nonlinearity, U
@@ -64,9 +64,9 @@ class FiniteElement:
         self, source: Field, tol: float, context: Context, guess: Function | None = None
     ) -> Function:
         equation = replace(self.equation, nonlinearity=None)
-        aim = SPACE_SHARE * tol if equation.box.random else tol
-        run = StationarySolve(equation, source, aim, context)
-        found = run.run(self._first(source, aim), given=not self._newton_step)
+        share = SPACE_SHARE if equation.box.random else 1.0
+        run = StationarySolve(equation, source, tol, context, share)
+        found = run.run(self._first(source, run.aim), given=not self._newton_step)
         self.last = found.spaces
         if equation.box.random and found.fine.any():
             return solve_reduced(run.discrete, found.estimate, tol, context)

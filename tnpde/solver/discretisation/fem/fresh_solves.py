@@ -11,7 +11,7 @@ from tnpde.core.functions.function import Function
 from tnpde.core.functions.tables import tabulated
 from tnpde.core.spaces.laws import Laws, quantiles
 from tnpde.solver.discretisation.fem.discrete import Discrete, Integral
-from tnpde.solver.discretisation.fem.layers import arguments
+from tnpde.solver.discretisation.fem.layers import MIDDLE, arguments
 
 CHECKS = 16  # solves at fresh parameters, for each estimate that decides
 ROUGH_DEPENDENCE = (
@@ -39,7 +39,7 @@ def _at_nodes(discrete: Discrete, integral: Integral, y: np.ndarray, count: int)
     """A field at some nodes that are spread over the cells, and at a middle time."""
     nodes = len(discrete.space.region(integral.region).nodes)
     rows = np.random.default_rng(0).permutation(nodes)[:count]
-    return discrete.sample(integral, np.c_[y, np.full(len(y), 0.47)], rows)
+    return discrete.sample(integral, np.c_[y, np.full(len(y), MIDDLE)], rows)
 
 
 def outliers(

@@ -24,6 +24,7 @@ from tnpde.core.spaces.search import bulk, local_maxima, scatter
 
 SMALLEST = 1e-9  # the width of a cell that is split no more
 _BAND = 3.0  # the size of an argument below which tanh, erf or exp of it changes
+MIDDLE = 0.47  # the quantile at which other axes are held: typical, but no centre of symmetry
 _STEEP = 24.0  # the change of an argument in one cell, past which the nodes may miss that band
 _RESOLVED = 3.0, 4.0, 4.0  # the change that is left around a peak, in each dimension
 _CONTRAST = 10.0  # that a cell may hold of a diffusion, or of the base of a power
@@ -59,13 +60,12 @@ def arguments(field: Field, diffusion: bool = False) -> dict[sp.Expr, bool]:
     if not isinstance(field, Expression):
         return {}
     found = dict(expressions.critical(field.expr))
-    for product in field.expr.atoms(sp.Mul):  # SymPy splits exp(a + b) into its factors
-        number, rest = product.as_coeff_Mul()
-        powers = [f.exp for f in sp.Mul.make_args(rest) if isinstance(f, sp.exp)]
-        log = float(sp.log(abs(number))) if powers else 0.0
-        if len(powers) > 1 or abs(log) > _STEEP:
-            found = {key: singular for key, singular in found.items() if key not in powers}
-            found[sp.Add(*powers, log * (log < -_STEEP or not any(map(_is_even, powers))))] = False
+    products = [p for p in field.expr.atoms(sp.Mul) if any(isinstance(f, sp.exp) for f in p.args)]
+    alone = field.expr.atoms(sp.exp).difference(*(product.args for product in products))
+    for product in sorted([*products, *alone], key=sp.default_sort_key):
+        powers = [f.exp for f in sp.Mul.make_args(product) if isinstance(f, sp.exp)]
+        found = {key: singular for key, singular in found.items() if singular or key not in powers}
+        found |= dict.fromkeys(_exponents(field, product.as_coeff_Mul()[0], sp.Add(*powers)), False)
     piecewise = isinstance(field.expr, sp.Piecewise)
     for branch in [pair.expr for pair in field.expr.args] if piecewise else [field.expr]:
         for factor in sp.Mul.make_args(branch) if diffusion else ():
@@ -75,9 +75,26 @@ def arguments(field: Field, diffusion: bool = False) -> dict[sp.Expr, bool]:
     return found
 
 
-def _is_even(expr: sp.Expr) -> bool:
-    """Whether an exponent has a sign, so that a factor before it is an amplitude and no shift."""
-    return bool(expr.is_nonpositive)
+def _exponents(field: Expression, number: sp.Expr, exponent: sp.Expr) -> list[sp.Expr]:
+    """The arguments of ``number · exp(exponent)``. It changes where it is largest, or in a
+    denominator where it is about one. SymPy may have moved a shift into the number."""
+    if exponent.is_nonpositive:
+        return [exponent]
+    whole, log = Expression(exponent, field.box, field.name), float(sp.log(abs(number)))
+    shares = np.random.default_rng(0).random((32, len(whole.axes)))
+    points = bulk(field.box.laws_of(whole.axes), np.r_[shares, shares.round()])
+    top = float(np.nan_to_num(whole.sample(points, check=False), posinf=0).max())
+    shifts = [log] if abs(log) > _STEEP else []
+    divided = (
+        p.base.has(*exponent.free_symbols)
+        for p in field.expr.atoms(sp.Pow)
+        if p.exp.is_negative and p.base.has(sp.exp)
+    )
+    if top > _STEEP and abs(top + log) > _BAND and not any(divided):
+        shifts.append(-top)
+    elif top > _STEEP and shifts:
+        return [exponent + log]
+    return [exponent + shift for shift in shifts] + [exponent] * (top <= _STEEP or not shifts)
 
 
 @dataclass(frozen=True)
@@ -127,9 +144,8 @@ class Layer:
         """The functions along whose zeros to cut, from the middle of the feature outwards."""
         yield from (partial(level, ridge) for ridge in self.ridges)
         scale = self.floor or _BAND / 2
-        heights = (
-            scale * np.geomspace(1, 1 + self.last / scale, self.count + 1)[1:] - scale + self.floor
-        )
+        steps = np.geomspace(1, 1 + self.last / scale, self.count + 1)[1:] - 1
+        heights = self.floor + scale * steps
         for height in np.r_[0, np.c_[heights, -heights].ravel()]:
             yield lambda unit, height=height: level(self.argument, unit) - height  # type: ignore[misc]
 
@@ -173,7 +189,7 @@ def _held(field: Field, argument: Expression, dim: int) -> Iterator[tuple[Field,
     argument is least, and at middle ones."""
     box, others = field.box, [axis for axis in field.axes if axis >= dim]
     middle = dict(
-        zip(others, bulk(box.laws_of(others), np.full((1, len(others)), 0.47))[0], strict=True)
+        zip(others, bulk(box.laws_of(others), np.full((1, len(others)), MIDDLE))[0], strict=True)
     )
     places = [middle]
     if argument.axes[-1] >= dim:
@@ -231,15 +247,14 @@ def _resolved(mesh: Mesh, layer: Layer, singular: bool, tol: float) -> tuple[Mes
         smallest=math.sqrt(tol) / 5 if reaches else SMALLEST,
     )
     if not most and (point := _isolated(layer, mesh)) is not None:
-        return _graded(mesh, lambda m: np.intersect1d(marks(m), m.cells.locate(point, 1e-9)[0]), 1)[
-            0
-        ], []
+        mesh, _ = _graded(mesh, lambda m: np.intersect1d(marks(m), m.cells.locate(point)[0]), 1)
+        return mesh, []
     mesh = _graded(mesh, marks, few)[0]  # these splits find a small closed ridge
     if reaches:  # a thin strip between two zeros needs vertices on its ridge
         return mesh, [replace(layer, count=0)] * (floor < 0)
     finer, seen = _graded(mesh, marks, most)
     if seen or not len(layer.hiding(mesh)):
-        return finer if seen else mesh, []
+        return (finer if seen else mesh), []
     if not floor:
         return mesh, [replace(layer, last=max(10.0, 2 - math.log(tol)))]
     sizes = abs(_on_cells(layer.argument, _lattice(mesh.dim), mesh))[layer.hiding(mesh)]

@@ -11,7 +11,7 @@ from tnpde.core.spaces.fem.mesh import Mesh
 from tnpde.core.spaces.laws import quantiles
 from tnpde.solver.discretisation.fem.discrete import Integral
 from tnpde.solver.discretisation.fem.elements import LagrangeSpace
-from tnpde.solver.discretisation.fem.layers import level
+from tnpde.solver.discretisation.fem.layers import MIDDLE, level
 
 _POINTS = 2**15  # of each probe, beside one near each corner of each cell
 _PLACES = 4  # the values of time and of the parameters, among which those are shared
@@ -110,7 +110,7 @@ class Probe:
             field.box.laws[mesh.dim :],
             mesh.cells.draw(_GAP_POINTS, np.random.default_rng(0)),
         )
-        place = quantiles(laws, np.full((1, len(laws)), 0.47))
+        place = quantiles(laws, np.full((1, len(laws)), MIDDLE))
 
         def beyond(height: float, unit: np.ndarray) -> np.ndarray:
             return self._sample(place[0], unit) - height

@@ -27,7 +27,7 @@ from tnpde.core.spaces.laws import quantiles
 from tnpde.solver.discretisation.fem.discrete import Integral, integrals
 from tnpde.solver.discretisation.fem.elements import INSIDE, LagrangeSpace
 from tnpde.solver.discretisation.fem.interfaces import THINNEST_CUT, Interfaces, too_fine
-from tnpde.solver.discretisation.fem.layers import SMALLEST, widths
+from tnpde.solver.discretisation.fem.layers import MIDDLE, SMALLEST, widths
 from tnpde.solver.discretisation.fem.probes import Probe
 from tnpde.solver.problems.equation import Equation
 from tnpde.solver.problems.nonlinearity import U
@@ -121,7 +121,7 @@ class MeshSpaces:
     def splits_cells(self, field: Field) -> bool:
         """Whether a field jumps inside some cell, as a callable or a moving interface may."""
         nodes, box = self.fine.region().nodes, field.box
-        points = quantiles(box.laws, np.full((len(nodes), box.dim), 0.47))
+        points = quantiles(box.laws, np.full((len(nodes), box.dim), MIDDLE))
         points[:, : self.mesh.dim] = nodes
         values = field.sample(points[:, list(field.axes)]).reshape(len(self.mesh.cells), -1)
         steps = np.diff(np.sort(values)).max(1)
@@ -240,11 +240,14 @@ def refine(
     tol: float,
     context: Context,
     best: Callable[[Solutions], Any] = lambda _: None,
+    share: float = 1.0,
 ) -> Solutions:
-    """The solutions in the first spaces where they meet ``tol``. If there are none, the
-    ``AccuracyError`` carries what ``best`` makes of the most accurate ones."""
+    """The solutions in the first spaces where they meet a ``share`` of ``tol``. If there are none,
+    the ``AccuracyError`` carries what ``best`` makes of the most accurate ones."""
+    aim = share * tol
     try:
-        return adapt(_attempts(equation, spaces, solve, reachable(tol)), tol, context, _PATIENCE)
+        return adapt(_attempts(equation, spaces, solve, reachable(aim)), aim, context, _PATIENCE)
     except AccuracyError as error:
-        error.best = error.best and best(error.best)
-        raise
+        found = error.best
+        least = found.estimate.total / share if found else math.inf
+        raise error.missed(least, tol, error.cause, found and best(found)) from None

@@ -28,6 +28,7 @@ from tnpde.core.tensors.train import Train
 from tnpde.solver.discretisation.fem.discrete import Discrete, Integral
 from tnpde.solver.discretisation.fem.fresh_solves import ROUGH_DEPENDENCE, FreshSolves
 from tnpde.solver.discretisation.fem.landmarks import histories_along
+from tnpde.solver.discretisation.fem.layers import MIDDLE
 from tnpde.solver.discretisation.fem.reduced_basis import pod_basis
 
 _DEGREE = 40  # the highest along one parameter
@@ -173,7 +174,9 @@ def collocated(
     """The function of space and the parameters whose values ``solve`` gives, as ``checks`` validate
     it. Each parameter is split where the ``data`` kink or peak. The space errs by ``floor``."""
     box, request = discrete.equation.box, Request.within(context, max(tol, 1e-6))
-    middle = quantiles(box.laws[len(box.space) :], np.full((1, box.dim - len(box.space)), 0.47))[0]
+    middle = quantiles(box.laws[len(box.space) :], np.full((1, box.dim - len(box.space)), MIDDLE))[
+        0
+    ]
     sequences = []
     for axis in box.random:
         histories = histories_along(discrete, data, axis, middle, request)

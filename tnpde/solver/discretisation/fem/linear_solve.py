@@ -12,7 +12,7 @@ from tnpde.solver.discretisation.fem.discrete import Discrete, Inverse
 from tnpde.solver.discretisation.fem.factors import Factoriser
 from tnpde.solver.discretisation.fem.fresh_solves import CHECKS, outliers, with_outliers
 from tnpde.solver.discretisation.fem.refinement import CONTRAST, MeshSpaces, Solutions, refine
-from tnpde.solver.discretisation.fem.stability import check_range, coercive, unsettled_mode
+from tnpde.solver.discretisation.fem.uniqueness import check_range, coercive, unsettled_mode
 from tnpde.solver.discretisation.protocol import singular
 from tnpde.solver.discretisation.tensor.sensitivity import no_solution
 from tnpde.solver.problems.equation import Equation
@@ -23,11 +23,14 @@ SPACE_SHARE = 0.6  # of the tolerance, for the mesh of a problem with parameters
 
 
 class StationarySolve:
-    """The two-level solves of one problem. ``discrete`` is the last fine level, and ``rare`` holds
-    the parameters at which a field is an outlier."""
+    """The two-level solves of one problem, to a ``share`` of ``tol``. ``discrete`` is the last fine
+    level, and ``rare`` holds the parameters at which a field is an outlier."""
 
-    def __init__(self, equation: Equation, source: Field, tol: float, context: Context) -> None:
-        self.equation, self.source, self.tol, self.context = equation, source, tol, context
+    def __init__(
+        self, equation: Equation, source: Field, tol: float, context: Context, share: float = 1.0
+    ) -> None:
+        self.equation, self.source, self.context = equation, source, context
+        self.tol, self.share, self.aim = tol, share, share * tol
         self.factoriser = Factoriser(len(equation.box.space), tol, context)
         self.rng, self.rare = (
             np.random.default_rng(context.seed),
@@ -49,14 +52,14 @@ class StationarySolve:
         if shared < len(y):
             columns = [np.c_[columns[0], coarse.solve(y[1:])], np.c_[columns[1], fine.solve(y[1:])]]
         share, excess = fine.excess
-        if share > self.tol and abs(coarse.excess[1] - excess) < abs(excess) / 100:
+        if share > self.aim and abs(coarse.excess[1] - excess) < abs(excess) / 100:
             raise no_solution(self.equation.sign * excess)  # it is no error of quadrature
         weights = with_outliers(columns[1], count)
         return Solutions(
             spaces,
             columns[0] * weights,
             columns[1] * weights,
-            Estimate(data=share * (share > self.tol), rounding=max(coarse.rounding, fine.rounding)),
+            Estimate(data=share * (share > self.aim), rounding=max(coarse.rounding, fine.rounding)),
             unsettled=unsettled,
             cause=CONTRAST if stable else singular(self.equation),
         )
@@ -72,9 +75,11 @@ class StationarySolve:
             if given:
                 check_range(first, self.rng)
             self.rare, guided = outliers(first, self.rng), partial(self._solutions, GUIDES)
-            spaces = refine(equation, spaces, guided, GUIDE_SHARE * tol, context, best).spaces
+            spaces = refine(
+                equation, spaces, guided, tol, context, best, GUIDE_SHARE * self.share
+            ).spaces
         solve = partial(self._solutions, CHECKS if equation.box.random else 1)
-        result = refine(equation, spaces, solve, tol, context, best)
+        result = refine(equation, spaces, solve, tol, context, best, self.share)
         if equation.box.random and given and result.spaces.fine is not first.space:
             check_range(self.discrete, self.rng)
         if isinstance(self.source, BlackBox) and given and not result.fine.any():

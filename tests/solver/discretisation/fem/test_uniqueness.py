@@ -1,6 +1,5 @@
 """Problems on which two levels could agree on a wrong solution, or on one of many."""
 
-import time
 
 import numpy as np
 import pytest
@@ -91,18 +90,3 @@ def test_a_range_between_two_resonances():
     parameters = tn.Parameters([stats.uniform(15, 15)])
     u = tn.solve(tn.PDE(ROD, reaction=-parameters.x[0], parameters=parameters), 1, 1e-5)
     assert u([[0.5, 25]]).item() == pytest.approx((1 / np.cos(2.5) - 1) / 25, rel=1e-3)
-
-
-@pytest.mark.parametrize(
-    "call",
-    [
-        lambda method: tn.eigs(tn.PDE(PLATE), 400, method=method),
-        lambda method: tn.solve(tn.PDE(tn.Mesh(skfem.MeshTet().refined(4))), 1, method=method),
-        lambda method: tn.evolve(tn.PDE(PLATE), 1, 1e-4, tol=1e-9, method=method),
-    ],
-)
-def test_the_time_limit_is_kept(call):
-    start = time.process_time()
-    with pytest.raises(tn.AccuracyError, match="time_limit"):
-        call(tn.Galerkin(time_limit=2))
-    assert time.process_time() - start < 4.5

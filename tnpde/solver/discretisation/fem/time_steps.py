@@ -16,7 +16,6 @@ from tnpde.core.fields.cross import Request
 from tnpde.core.fields.field import Expression
 from tnpde.core.functions.function import Function
 from tnpde.core.limits import MIN_TOLERANCE, AccuracyError
-from tnpde.solver.discretisation.fem.collocation import collocated
 from tnpde.solver.discretisation.fem.discrete import Discrete, Integral
 from tnpde.solver.discretisation.fem.factors import Factoriser
 from tnpde.solver.discretisation.fem.fresh_solves import (
@@ -28,6 +27,7 @@ from tnpde.solver.discretisation.fem.fresh_solves import (
 )
 from tnpde.solver.discretisation.fem.landmarks import histories_along, step_ends
 from tnpde.solver.discretisation.fem.layers import arguments
+from tnpde.solver.discretisation.fem.linear_solve import GUIDE_SHARE, GUIDES, SPACE_SHARE
 from tnpde.solver.discretisation.fem.radau import Radau, Rejected
 from tnpde.solver.discretisation.fem.refinement import (
     MeshSpaces,
@@ -36,7 +36,7 @@ from tnpde.solver.discretisation.fem.refinement import (
     refine,
     rounding_failure,
 )
-from tnpde.solver.discretisation.fem.stationary import GUIDE_SHARE, GUIDES, SPACE_SHARE
+from tnpde.solver.discretisation.fem.sparse_grids import collocated
 from tnpde.solver.problems.equation import Problem
 from tnpde.solver.problems.nonlinearity import Undefined, blow_up
 
@@ -58,7 +58,7 @@ class Vanished(AccuracyError):
     """The solution is too near zero, at this time, to have a relative accuracy."""
 
 
-class Stepper(Protocol):
+class StateStepper(Protocol):
     """The steps of a state, whose first column is the solution."""
 
     radau: Radau
@@ -69,7 +69,7 @@ class Stepper(Protocol):
 
 
 class SolutionStepper:
-    """The ``Stepper`` of the solution alone."""
+    """The ``StateStepper`` of the solution alone."""
 
     def __init__(self, problem: Problem, radau: Radau) -> None:
         self.problem, self.radau, self.step = problem, radau, radau.step
@@ -130,7 +130,7 @@ class MeshMarch:
         return max(_ITERATION_SHARE * reachable(self.tol) / len(ends) ** 2, 1e-14)
 
     def states(
-        self, stepper: Stepper, ends: list[float], counts: Sequence[int]
+        self, stepper: StateStepper, ends: list[float], counts: Sequence[int]
     ) -> Iterator[list[np.ndarray]]:
         """At each end, a state for each count of parts of a step. A step that fails is split."""
 
@@ -156,7 +156,9 @@ class MeshMarch:
                 k += 1
                 yield states
 
-    def last(self, stepper: Stepper, parts: int, ends: list[float] | None = None) -> np.ndarray:
+    def last(
+        self, stepper: StateStepper, parts: int, ends: list[float] | None = None
+    ) -> np.ndarray:
         """The state at the end, with each step taken in parts."""
         return deque(self.states(stepper, ends or self.ends, [parts]), 1)[0][0]
 

@@ -15,13 +15,13 @@ from tnpde.core.functions.function import Function
 from tnpde.core.functions.functionals import Density, Functional, PointLoads
 from tnpde.core.functions.separated import Separated
 from tnpde.core.functions.tables import tabulated
-from tnpde.solver.discretisation.fem.collocation import collocated
 from tnpde.solver.discretisation.fem.discrete import Discrete, Integral, Inverse
 from tnpde.solver.discretisation.fem.elements import LagrangeSpace
 from tnpde.solver.discretisation.fem.factors import Factoriser
 from tnpde.solver.discretisation.fem.fresh_solves import CHECKS, FreshSolves, validation_points
+from tnpde.solver.discretisation.fem.linear_solve import GUIDES
 from tnpde.solver.discretisation.fem.refinement import MeshSpaces, Solutions, data_of, refine
-from tnpde.solver.discretisation.fem.stationary import GUIDES
+from tnpde.solver.discretisation.fem.sparse_grids import collocated
 from tnpde.solver.problems.equation import Equation, Problem
 
 GRADIENT_SLACK = 3.0  # on the tolerance of a derivative, whose load holds the solution's error
