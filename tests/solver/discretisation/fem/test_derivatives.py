@@ -103,3 +103,12 @@ def test_in_time_with_parameters():
     u = tn.evolve(pde, 1, 1, tol=1e-4, values={a: theta[0]}).at(1)
     exact = ((1 - sp.exp(-a)) / a).diff(a).subs(a, 0.5)
     assert slopes(u.mean()([[0.5]]), theta) == pytest.approx([float(exact)], rel=1e-3)
+
+
+def test_a_negative_operator_that_is_not_in_divergence_form():
+    pde = tn.PDE.from_terms(ROD, [(a + x, {x: 2})], nonlinearity=lambda u: -a * u**3)
+
+    def read(theta):
+        return tn.solve(pde, 9 * a, 1e-9, values={a: theta[0]})([[0.3]])
+
+    assert torch.autograd.gradcheck(read, start(1.0), eps=1e-4, atol=1e-6)

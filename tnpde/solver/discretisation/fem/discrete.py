@@ -10,6 +10,7 @@ from scipy.sparse.csgraph import connected_components
 
 from tnpde.core.fields import expressions
 from tnpde.core.fields.field import Expression, Field
+from tnpde.core.fields.stored import Slope
 from tnpde.core.spaces.laws import quantiles
 from tnpde.solver.discretisation.fem.elements import INSIDE, LagrangeSpace, Region, SampledSpace
 from tnpde.solver.discretisation.fem.factors import Factoriser, Factors, QuadratureForm, SampledTerm
@@ -35,7 +36,8 @@ def integrals(equation: Equation, source: Field | None = None) -> list[list[Inte
     """The integrals of the matrix, those of the right side, and those of the Dirichlet data."""
     by_field: dict[Any, list[FormTerm]] = {}
     for term in equation.terms:
-        by_field.setdefault(term.field.key, []).append(term)
+        if not isinstance(term.field, Slope) or term.field.axis in term.field.axes:  # or it is zero
+            by_field.setdefault(term.field.key, []).append(term)
     boundary = equation.boundary
     transfers, loads, values = (
         [Integral(field, name, [FormTerm(field)]) for field, names in role for name in names]
