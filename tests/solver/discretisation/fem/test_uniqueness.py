@@ -1,6 +1,5 @@
 """Problems on which two levels could agree on a wrong solution, or on one of many."""
 
-
 import numpy as np
 import pytest
 import scipy.stats as stats
