@@ -20,6 +20,10 @@ LAYERS = {  # of integral one
     "tanh": 500 * (sp.tanh((x - 0.3) / W) - sp.tanh((x - 0.301) / W)),
     "ridge": sp.exp(-(((x - 0.3) / W) ** 2)) / W / sp.sqrt(sp.pi),
     "expanded": sp.exp(-1e6 * (x**2 - 0.6 * x + 0.09)) * 1e3 / sp.sqrt(sp.pi),
+    "cusp": sp.exp(-abs(x - 0.37) / W) / (2 * W),
+    "wall": sp.exp((x - 1) / W) / W,
+    "growth": 2000 * sp.exp(2000 * x) / (sp.exp(2000) - 1),
+    "cap": 750 * sp.Max(0, 1 - 1e6 * (x - 0.33) ** 2),
     "lorentz": 1e-6 / sp.pi / (1e-12 + (x - 0.3) ** 2),
 }
 
@@ -35,8 +39,11 @@ def test_a_thin_source(mesh, tol, name):
     assert total(mesh, 1 + LAYERS[name], tol) == pytest.approx(2, rel=tol)
 
 
-def test_a_thin_sheet_in_a_cube():
-    assert total(CUBE, 1 + LAYERS["ridge"], 1e-2) == pytest.approx(2, rel=1e-2)
+@pytest.mark.slow
+@pytest.mark.parametrize("axes", [1, 2, 3])
+def test_a_sheet_a_wire_and_a_peak_in_a_cube(axes):
+    source = sp.prod(1e3 * sp.exp(-1e6 * (z - 0.37) ** 2) / np.pi**0.5 for z in CUBE.x[:axes])
+    assert total(CUBE, 1 + source, 1e-2) == pytest.approx(2, rel=1e-2)
 
 
 def test_a_thin_ring():
@@ -98,6 +105,7 @@ def heater(points):
         ),
         (ROD, 1e6 * sp.exp(-1e6 * ((x - 0.33) ** 2 + (t - 0.61) ** 2)), np.pi),
         (ROD, heater, 2),
+        (ROD, sp.Piecewise((1000, (sp.Mod(t + 0.05, 0.2) < 0.002) & (x < 0.1)), (0, True)), 1),
     ],
 )
 def test_a_source_that_is_local_in_space_and_time(mesh, source, gain):
@@ -112,3 +120,8 @@ def test_a_source_at_rare_parameters():
     exact = x * (1 - x) / 2 + rare * sp.sin(2 * sp.pi * x) / (4 * sp.pi**2)
     u = tn.solve(tn.PDE(ROD, parameters=parameters), -exact.diff(x, 2), 1e-3)
     assert u([[0.25, 0.99, 0.99]]).item() == pytest.approx(3 / 32 + 100 / np.pi**2, rel=1e-2)
+
+
+@pytest.mark.parametrize("name", ["ridge", "wall"])
+def test_a_thin_source_in_small_units(name):
+    assert total(ROD, 1e-13 + 1e-13 * LAYERS[name], 1e-4) == pytest.approx(2e-13, rel=1e-4, abs=0)

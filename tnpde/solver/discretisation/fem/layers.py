@@ -16,6 +16,7 @@ import sympy as sp
 from tnpde.core.context import check_time
 from tnpde.core.fields import expressions
 from tnpde.core.fields.field import Expression, Field
+from tnpde.core.spaces.fem.bisection import bisected
 from tnpde.core.spaces.fem.cuts import Level
 from tnpde.core.spaces.fem.mesh import Mesh
 from tnpde.core.spaces.fem.patches import exponents
@@ -23,11 +24,13 @@ from tnpde.core.spaces.search import bulk, local_maxima, scatter
 
 SMALLEST = 1e-9  # the width of a cell that is split no more
 _BAND = 3.0  # the size of an argument below which tanh, erf or exp of it changes
+MIDDLE = 0.47  # the quantile at which other axes are held: typical, but no centre of symmetry
 _STEEP = 24.0  # the change of an argument in one cell, past which the nodes may miss that band
-_RESOLVED = 3.0, 4.0, 16.0  # the change that is left around a peak, in each dimension
+_RESOLVED = 3.0, 4.0, 4.0  # the change that is left around a peak, in each dimension
 _CONTRAST = 10.0  # that a cell may hold of a diffusion, or of the base of a power
-_AROUND_POINT = 200, 25, 0  # cells in each dimension that a feature at a point may mark
-_MOST_SPLITS = 2000, 70, 0  # cells at a time in each dimension, past which cuts are cheaper
+# The cells that are split at a time, in each dimension: those around a point, and the most before
+# cuts are cheaper. Bisecting tetrahedra spreads far, so only the one at a peak is marked.
+_AROUND_POINT, _MOST_SPLITS = (200, 25, 0), (2000, 70, 0)
 
 
 def level(field: Field, unit: np.ndarray) -> np.ndarray:
@@ -57,13 +60,12 @@ def arguments(field: Field, diffusion: bool = False) -> dict[sp.Expr, bool]:
     if not isinstance(field, Expression):
         return {}
     found = dict(expressions.critical(field.expr))
-    for product in field.expr.atoms(sp.Mul):  # SymPy splits exp(a + b) into its factors
-        number, rest = product.as_coeff_Mul()
-        powers = [f.exp for f in sp.Mul.make_args(rest) if isinstance(f, sp.exp)]
-        log = float(sp.log(abs(number))) if powers else 0.0
-        if len(powers) > 1 or abs(log) > _STEEP:
-            found = {key: singular for key, singular in found.items() if key not in powers}
-            found[sp.Add(*powers, log * (log < -_STEEP or not any(map(_is_even, powers))))] = False
+    products = [p for p in field.expr.atoms(sp.Mul) if any(isinstance(f, sp.exp) for f in p.args)]
+    alone = field.expr.atoms(sp.exp).difference(*(product.args for product in products))
+    for product in sorted([*products, *alone], key=sp.default_sort_key):
+        powers = [f.exp for f in sp.Mul.make_args(product) if isinstance(f, sp.exp)]
+        found = {key: singular for key, singular in found.items() if singular or key not in powers}
+        found |= dict.fromkeys(_exponents(field, product.as_coeff_Mul()[0], sp.Add(*powers)), False)
     piecewise = isinstance(field.expr, sp.Piecewise)
     for branch in [pair.expr for pair in field.expr.args] if piecewise else [field.expr]:
         for factor in sp.Mul.make_args(branch) if diffusion else ():
@@ -73,9 +75,26 @@ def arguments(field: Field, diffusion: bool = False) -> dict[sp.Expr, bool]:
     return found
 
 
-def _is_even(expr: sp.Expr) -> bool:
-    """Whether an exponent has a sign, so that a factor before it is an amplitude and no shift."""
-    return bool(expr.is_nonpositive)
+def _exponents(field: Expression, number: sp.Expr, exponent: sp.Expr) -> list[sp.Expr]:
+    """The arguments of ``number · exp(exponent)``. It changes where it is largest, or in a
+    denominator where it is about one. SymPy may have moved a shift into the number."""
+    if exponent.is_nonpositive:
+        return [exponent]
+    whole, log = Expression(exponent, field.box, field.name), float(sp.log(abs(number)))
+    shares = np.random.default_rng(0).random((32, len(whole.axes)))
+    points = bulk(field.box.laws_of(whole.axes), np.r_[shares, shares.round()])
+    top = float(np.nan_to_num(whole.sample(points, check=False), posinf=0).max())
+    shifts = [log] if abs(log) > _STEEP else []
+    divided = (
+        p.base.has(*exponent.free_symbols)
+        for p in field.expr.atoms(sp.Pow)
+        if p.exp.is_negative and p.base.has(sp.exp)
+    )
+    if top > _STEEP and abs(top + log) > _BAND and not any(divided):
+        shifts.append(-top)
+    elif top > _STEEP and shifts:
+        return [exponent + log]
+    return [exponent + shift for shift in shifts] + [exponent] * (top <= _STEEP or not shifts)
 
 
 @dataclass(frozen=True)
@@ -125,17 +144,16 @@ class Layer:
         """The functions along whose zeros to cut, from the middle of the feature outwards."""
         yield from (partial(level, ridge) for ridge in self.ridges)
         scale = self.floor or _BAND / 2
-        heights = (
-            scale * np.geomspace(1, 1 + self.last / scale, self.count + 1)[1:] - scale + self.floor
-        )
+        steps = np.geomspace(1, 1 + self.last / scale, self.count + 1)[1:] - 1
+        heights = self.floor + scale * steps
         for height in np.r_[0, np.c_[heights, -heights].ravel()]:
             yield lambda unit, height=height: level(self.argument, unit) - height  # type: ignore[misc]
 
-    def holds(self, mesh: Mesh) -> np.ndarray:
-        """Which cells of the cut mesh lie between the outermost level sets."""
-        return abs(level(self.argument, mesh.unit))[mesh.skfem.t].max(0) <= 1.01 * (
-            self.last + self.floor
-        )
+    def holds(self, mesh: Mesh, corner: Callable[..., np.ndarray] = np.max) -> np.ndarray:
+        """Which cells of the cut mesh lie between the outermost level sets; or, judged by their
+        nearest ``corner``, touch them."""
+        sizes = abs(level(self.argument, mesh.unit))[mesh.skfem.t]
+        return corner(sizes, 0) <= 1.01 * (self.last + self.floor)
 
     def strayed(self, mesh: Mesh) -> np.ndarray:
         """For each cell, about the share of the field's integral that would be lost if a curved
@@ -171,7 +189,7 @@ def _held(field: Field, argument: Expression, dim: int) -> Iterator[tuple[Field,
     argument is least, and at middle ones."""
     box, others = field.box, [axis for axis in field.axes if axis >= dim]
     middle = dict(
-        zip(others, bulk(box.laws_of(others), np.full((1, len(others)), 0.47))[0], strict=True)
+        zip(others, bulk(box.laws_of(others), np.full((1, len(others)), MIDDLE))[0], strict=True)
     )
     places = [middle]
     if argument.axes[-1] >= dim:
@@ -202,8 +220,18 @@ def _graded(mesh: Mesh, marks: Callable[[Mesh], np.ndarray], most: float) -> tup
     """The mesh after splitting marked cells while they are few, and whether none are left."""
     while 0 < len(marked := marks(mesh)) <= most:
         check_time()
-        mesh = mesh.refined(marked)
+        mesh = bisected(mesh, marked)
     return mesh, not len(marked)
+
+
+def _isolated(layer: Layer, mesh: Mesh) -> np.ndarray | None:
+    """The point ``(1, d)`` at which the argument is least, if all the hiding cells lead to it."""
+    centres, argument = mesh.cells.corners[layer.hiding(mesh)].mean(1), layer.argument
+    if len(argument.axes) < mesh.dim or not len(centres):
+        return None
+    starts = centres[np.r_[centres.argmin(0), centres.argmax(0)]]
+    ends = local_maxima(lambda x: -abs(level(argument, x)), starts, len(starts), 14)
+    return ends[:1] if np.ptp(ends, axis=0).max() < 1e-5 else None
 
 
 def _resolved(mesh: Mesh, layer: Layer, singular: bool, tol: float) -> tuple[Mesh, list[Layer]]:
@@ -211,14 +239,22 @@ def _resolved(mesh: Mesh, layer: Layer, singular: bool, tol: float) -> tuple[Mes
     floor = _floor(replace(layer, floor=1.0), mesh) if singular else 0.0
     if floor is None or not (singular or len(layer.hiding(mesh))):
         return mesh, []
-    layer = replace(layer, floor=floor or float(singular))
-    if singular and floor <= 0:  # grading saves many solves, and a thin strip needs a vertex
-        mesh = _graded(mesh, partial(layer.hiding, smallest=math.sqrt(tol) / 5), few)[0]
+    # A singularity cannot hide, but grading the mesh towards it saves many solves.
+    layer, reaches = replace(layer, floor=floor or float(singular)), singular and floor <= 0
+    marks = partial(
+        layer.hiding,
+        steep=_RESOLVED[mesh.dim - 1],
+        smallest=math.sqrt(tol) / 5 if reaches else SMALLEST,
+    )
+    if not most and (point := _isolated(layer, mesh)) is not None:
+        mesh, _ = _graded(mesh, lambda m: np.intersect1d(marks(m), m.cells.locate(point)[0]), 1)
+        return mesh, []
+    mesh = _graded(mesh, marks, few)[0]  # these splits find a small closed ridge
+    if reaches:  # a thin strip between two zeros needs vertices on its ridge
         return mesh, [replace(layer, count=0)] * (floor < 0)
-    mesh = _graded(mesh, layer.hiding, few)[0]  # these splits find a small closed ridge
-    finer, seen = _graded(mesh, partial(layer.hiding, steep=_RESOLVED[mesh.dim - 1]), most)
+    finer, seen = _graded(mesh, marks, most)
     if seen or not len(layer.hiding(mesh)):
-        return finer if seen else mesh, []
+        return (finer if seen else mesh), []
     if not floor:
         return mesh, [replace(layer, last=max(10.0, 2 - math.log(tol)))]
     sizes = abs(_on_cells(layer.argument, _lattice(mesh.dim), mesh))[layer.hiding(mesh)]

@@ -20,13 +20,14 @@ from tnpde.core.functions.function import Function
 from tnpde.core.functions.separated import Separated
 from tnpde.core.limits import MAX_UNKNOWNS, AccuracyError
 from tnpde.core.spaces.box import Box
+from tnpde.core.spaces.fem.bisection import bisected
 from tnpde.core.spaces.fem.cells import Cells
 from tnpde.core.spaces.fem.mesh import Mesh
 from tnpde.core.spaces.laws import quantiles
 from tnpde.solver.discretisation.fem.discrete import Integral, integrals
 from tnpde.solver.discretisation.fem.elements import INSIDE, LagrangeSpace
 from tnpde.solver.discretisation.fem.interfaces import THINNEST_CUT, Interfaces, too_fine
-from tnpde.solver.discretisation.fem.layers import SMALLEST, widths
+from tnpde.solver.discretisation.fem.layers import MIDDLE, SMALLEST, widths
 from tnpde.solver.discretisation.fem.probes import Probe
 from tnpde.solver.problems.equation import Equation
 from tnpde.solver.problems.nonlinearity import U
@@ -120,13 +121,13 @@ class MeshSpaces:
     def splits_cells(self, field: Field) -> bool:
         """Whether a field jumps inside some cell, as a callable or a moving interface may."""
         nodes, box = self.fine.region().nodes, field.box
-        points = quantiles(box.laws, np.full((len(nodes), box.dim), 0.47))
+        points = quantiles(box.laws, np.full((len(nodes), box.dim), MIDDLE))
         points[:, : self.mesh.dim] = nodes
         values = field.sample(points[:, list(field.axes)]).reshape(len(self.mesh.cells), -1)
         steps = np.diff(np.sort(values)).max(1)
         jumps = (steps > 0.7 * np.ptp(values, axis=1)) & (steps > 1e-2 * abs(values).max(1))
         for layer in self.interfaces.layers:  # its cells are as thin as it needs
-            jumps &= ~layer.holds(self.mesh)
+            jumps &= ~layer.holds(self.mesh, np.min)
         return bool(jumps.any())
 
     def indicator(self, coarse: np.ndarray, fine: np.ndarray) -> np.ndarray:
@@ -151,12 +152,12 @@ class MeshSpaces:
         if len(rows) > 1:  # values that err all over, for a few cells' gradients, are polluted
             marked[0] = marked[0][: max(_POLLUTED * len(marked[1]), len(wide) // _POLLUTED)]
         marked.append(np.flatnonzero(self._strayed > allowed / 2))
-        base = self.base.refined(np.unique(np.concatenate(marked)))
+        base = bisected(self.base, np.unique(np.concatenate(marked)))
         # A few cells that hold much of the error are at a singularity, and are split again.
         hot = np.any([total > _HOT * total.sum() for total in totals[:2]], 0)
         if error > 3 * tol and hot.any() and self.mesh.dim < 3:
             owners = Cells(self.base.cells.corners[hot]).locate(base.cells.corners.mean(1))[0]
-            base = base.refined(np.flatnonzero(owners >= 0))
+            base = bisected(base, np.flatnonzero(owners >= 0))
         interfaces = self.interfaces.improved(self.mesh, indicator[1], self.probes, error)
         return MeshSpaces(base, interfaces, self.coarse.degree)
 
@@ -239,11 +240,14 @@ def refine(
     tol: float,
     context: Context,
     best: Callable[[Solutions], Any] = lambda _: None,
+    share: float = 1.0,
 ) -> Solutions:
-    """The solutions in the first spaces where they meet ``tol``. If there are none, the
-    ``AccuracyError`` carries what ``best`` makes of the most accurate ones."""
+    """The solutions in the first spaces where they meet a ``share`` of ``tol``. If there are none,
+    the ``AccuracyError`` carries what ``best`` makes of the most accurate ones."""
+    aim = share * tol
     try:
-        return adapt(_attempts(equation, spaces, solve, reachable(tol)), tol, context, _PATIENCE)
+        return adapt(_attempts(equation, spaces, solve, reachable(aim)), aim, context, _PATIENCE)
     except AccuracyError as error:
-        error.best = error.best and best(error.best)
-        raise
+        found = error.best
+        least = found.estimate.total / share if found else math.inf
+        raise error.missed(least, tol, error.cause, found and best(found)) from None

@@ -21,6 +21,7 @@ from tnpde.solver.discretisation.protocol import singular
 _SETTLED = 0.3  # the relative distance between the levels' modes, below which they agree
 _WEAK_PECLET = 10.0  # below it, a drift changes the norm of the inverse by a small factor
 _UNRESOLVABLE = 1e7  # a condition number that counts as infinite, if it still grows with the space
+_FINE_ENOUGH = 20_000  # unknowns, below which refinement is cheap enough to try even then
 _RAREST = 1e-9  # the probability of a tail in which a resonance is no longer looked for
 
 
@@ -32,7 +33,10 @@ def coercive(discrete: Discrete, form: QuadratureForm) -> bool:
     if reaction < 0 or any(t.values.min() < 0 for t in form.terms if t.region is not inside):
         return False
     drifts = [term.values for term in terms if term.trial and not term.test]
-    if not drifts or (None in discrete.equation.boundary.fixed and not any(map(np.ptp, drifts))):
+    # With u fixed all round, a drift that keeps to one side carries everything out of the domain.
+    sweeping = any(max(v.min(), -v.max()) > abs(v).max() / _WEAK_PECLET for v in drifts)
+    single = len({t.trial for t in terms if t.trial and not t.test}) == len(drifts)
+    if not drifts or (None in discrete.equation.boundary.fixed and sweeping and single):
         return True
     speed = sum(map(abs, drifts))
     diffusion = np.min(
@@ -74,7 +78,8 @@ def unsettled_mode(
     indicator = spaces.indicator(*modes)
     settled = indicator[0].sum() < _SETTLED**2
     lost = not gains[1] * scale * EPSILON < min(discrete.factoriser.tol, 1e-4)
-    if lost or (not settled and min(gains) * scale > _UNRESOLVABLE):
+    hopeless = min(gains) * scale > _UNRESOLVABLE and spaces.size > _FINE_ENOUGH
+    if lost or (hopeless and not settled):
         raise AccuracyError.because(singular(discrete.equation))
     return None if settled else indicator
 
