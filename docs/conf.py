@@ -29,6 +29,8 @@ INTERNAL = {
     "with_estimate with_evidence with_companion guaranteed rescaled linked",
     "Galerkin": "context",
     "Green": "solve",
+    "History": "measure record",
+    "NaturalGradient": "context deadline start",
     "Mesh": "facets refined cut",
 }
 # numpydoc's checks for no docstring, and for parameters that are missing or unknown. A name in

@@ -134,3 +134,10 @@ def test_ordinary_input_works(value):
 def test_a_wrong_field_is_refused(value, error, message):
     with pytest.raises(error, match=message):
         separated(value)
+
+
+@pytest.mark.parametrize("width", [2e-3, 1e-5])
+def test_a_train_of_short_pulses_keeps_its_mass(width):
+    line = tn.Box([(0, 1)])
+    pulses = sp.Piecewise((1 / width, sp.Mod(line.x[0] + 0.05, 0.2) < width), (0, True))
+    assert tn.fit(pulses, line).integral().item() == pytest.approx(5, rel=1e-6)

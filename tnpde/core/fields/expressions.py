@@ -18,6 +18,7 @@ _FOLDS = {
     sp.And: np.logical_and,
     sp.Or: np.logical_or,
 }
+_STAIRS = sp.floor | sp.ceiling | sp.frac | sp.Mod
 _KINKS = (sp.Abs, sp.sign, sp.Heaviside, sp.log)
 
 
@@ -145,6 +146,8 @@ def critical(expr: sp.Basic) -> Iterator[tuple[sp.Expr, bool]]:
             yield node.lhs - node.rhs, True
         elif isinstance(node, sp.Max | sp.Min):
             yield from ((a - b, True) for k, a in enumerate(node.args) for b in node.args[:k])
+        elif isinstance(node, _STAIRS):
+            yield _risers(node), True
         elif node.is_Pow and not node.exp.is_number:
             yield node.exp, False
         elif node.is_Pow and not (number(node.exp).is_integer() and number(node.exp) > 0):
@@ -154,7 +157,7 @@ def critical(expr: sp.Basic) -> Iterator[tuple[sp.Expr, bool]]:
 
 
 def switches(expr: sp.Basic) -> Iterator[tuple[sp.Expr, bool]]:
-    """Those at whose zeros an expression kinks, or if True jumps. Inner ones come first."""
+    """The arguments at whose zeros an expression kinks, or if True jumps; inner ones first."""
     for node in sp.postorder_traversal(expr):
         if isinstance(node, Relational) and node.rel_op not in ("==", "!="):
             yield node.lhs - node.rhs, True
@@ -162,8 +165,13 @@ def switches(expr: sp.Basic) -> Iterator[tuple[sp.Expr, bool]]:
             yield node.args[0], not isinstance(node, sp.Abs)
         elif isinstance(node, sp.Max | sp.Min):
             yield from ((a - b, False) for k, a in enumerate(node.args) for b in node.args[:k])
-        elif isinstance(node, sp.floor | sp.ceiling | sp.frac | sp.Mod):
-            yield sp.sin(sp.pi * node.args[0] / sp.Mul(*node.args[1:])), True
+        elif isinstance(node, _STAIRS):
+            yield _risers(node), True
+
+
+def _risers(stairs: sp.Expr) -> sp.Expr:
+    """An expression that vanishes wherever a floor or a remainder jumps."""
+    return sp.sin(sp.pi * stairs.args[0] / sp.Mul(*stairs.args[1:]))
 
 
 def landmarks(

@@ -85,6 +85,8 @@ class Slope(Field):
         self.box, self.name, self.axes = field.box, field.name, field.axes
 
     def sample(self, unit: np.ndarray, check: bool = True) -> np.ndarray:
+        if not self.axes:
+            return np.zeros(len(unit))
         function = self.separated(Request(1e-9)).over(self.axes)
         return function(torch.from_numpy(np.array(unit))).numpy()
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tnpde.core.context import isolated
 from tnpde.core.fields.field import Field, as_field
 from tnpde.core.functions.function import Function
 from tnpde.core.kernels.contraction import Contraction, contraction
@@ -199,6 +200,7 @@ class DecGreenNetTT(LowRank):
         self.install(first, self.architecture.train(sites, bonds, widths), grid)
         self.impose()
 
+    @isolated()
     def function(self, source: Any) -> Function:
         """The model's answer to a source, which further training leaves alone.
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tnpde.core.context import isolated
 from tnpde.core.fields.field import Field, as_field
 from tnpde.core.kernels.neural_train import Architecture
 from tnpde.core.spaces.box import Box, Face
@@ -84,6 +85,7 @@ class Model(nn.Module, ABC):
         """A tensor with the model's dtype and device."""
         return next(self.parameters())
 
+    @isolated()
     def forward(self, points: Any, source: Any = 0) -> Tensor:
         """The model's solution for a source.
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tnpde.core.context import Context, isolated, silent
+from tnpde.core.context import Context, isolated
 from tnpde.core.fields.field import Field, as_field
 from tnpde.core.functions.autograd import Derivatives, Link
 from tnpde.core.functions.function import Function
@@ -177,14 +177,13 @@ class Green:
         return u.linked([Link(bindings.tensors, derivatives)])
 
     def _tighter(self, source: Field, u: Function) -> Callable[[float, Context], Function] | None:
-        """How a reading gets the solution for a source to a smaller tolerance."""
-        galerkin, method = self._galerkin, self.method
+        """How a reading gets the solution for a source to a smaller tolerance: by the default
+        method, which reaches the furthest."""
+        galerkin = self._galerkin
 
         def solve(tol: float, context: Context) -> Function:
             galerkin.equation.check_unchanged(source)
-            solver = method.prepare(as_pde(galerkin.equation), tol, galerkin.device, galerkin.seed)
-            if not isinstance(solver, Prepared):
-                return solver(source, silent)
+            solver = Prepared(Galerkin(), galerkin.equation, tol, galerkin.device, galerkin.seed)
             guess = as_field(u, u.box, "guess") if galerkin.equation.nonlinearity else None
             return solver.solution(source, context, guess).function
 

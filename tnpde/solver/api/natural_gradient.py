@@ -50,6 +50,11 @@ class NaturalGradient(Scheme):
         Seconds after which a call gives up; by default 280.
     projection, sampling, step, retraction, samples
         The parts of a step, as in ``tn.natural.Scheme``.
+
+    Examples
+    --------
+    >>> method = tn.NaturalGradient("tree", max_evaluations=20_000)
+    >>> u = tn.fit(lambda p: p.sum(1).cos(), tn.Box([(0, 1)] * 4), tol=1e-3, method=method)
     """
 
     model: Any = "train"
@@ -67,6 +72,7 @@ class NaturalGradient(Scheme):
             )
 
     def deadline(self) -> Deadline:
+        """The deadline of a call that starts now."""
         return Deadline(self.time_limit or LONG_LIMIT)
 
     def context(self, device: torch.device, seed: int) -> Context:
@@ -74,6 +80,7 @@ class NaturalGradient(Scheme):
         return Context(device, seed, self.max_rank, self.deadline())
 
     def start(self, box: Box, device: torch.device) -> Model:
+        """The model from which the descent starts."""
         model = self.model if isinstance(self.model, Model) else TensorNetwork(box, self.model)
         if model.box != box:
             raise ValueError(f"The model lives on {model.box}, but the domain is {box}.")
@@ -86,6 +93,7 @@ class NaturalGradient(Scheme):
     def prepare(
         self, pde: PDE, tol: float, device: torch.device, seed: int
     ) -> Callable[[Field, Report], Function]:
+        """The solver for one PDE, as ``Method.prepare`` describes it."""
         check_energy(pde.equation)
         if len(pde.box.space) > 3:
             raise ValueError(

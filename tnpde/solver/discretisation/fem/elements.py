@@ -181,7 +181,7 @@ class LagrangeSpace(SampledSpace):
         """The shape functions' coefficients."""
         local = simplex_rule(self.mesh.dim, self.degree + 1)[0]
         powers = monomials(torch.from_numpy(local), self.degree).numpy()
-        return np.linalg.lstsq(powers, self._reference(local)[0])[0]
+        return np.linalg.lstsq(powers, self._reference(local)[0], rcond=None)[0]
 
     def function(self, box: Box, columns: np.ndarray, weights: Separated) -> Function:
         # Monomials are ill-conditioned, so only the change within each cell passes through them.
@@ -238,7 +238,7 @@ class ProductSpace(SampledSpace):
         block = columns.reshape(*(basis.shape[1] for basis in self.bases), -1)
         for axis, parts in enumerate(zip(self.partitions, richer.partitions, strict=True)):
             values = legendre.projection(*parts).numpy() @ self.bases[axis]
-            matrix = np.linalg.lstsq(richer.bases[axis], values)[0]
+            matrix = np.linalg.lstsq(richer.bases[axis], values, rcond=None)[0]
             block = np.moveaxis(np.tensordot(matrix, block, (1, axis)), 0, axis)
         return block.reshape(richer.size, -1)
 

@@ -15,6 +15,7 @@ from tnpde.core.limits import MAX_SAMPLES, AccuracyError
 from tnpde.core.spaces import search
 from tnpde.core.spaces.laws import quantiles, shares
 from tnpde.core.spaces.polynomials import polynomials
+from tnpde.core.tensors.rounding import pseudoinverse
 from tnpde.core.tensors.trees import Tree
 from tnpde.solver.learning.natural import samples
 from tnpde.solver.learning.natural.descent import Scheme
@@ -130,7 +131,7 @@ class SampledFit(Fit):
             cores.append(torch.stack([one, line, line - one], 1) if isinstance(node, int) else join)
         three = model.with_tree(Tree(shape, tuple(cores))).values(store.points)
         sizes = three.norm(dim=0).clamp(min=1e-300)
-        weights = torch.linalg.pinv(three / sizes, rtol=1e-6) @ store.values / sizes
+        weights = pseudoinverse(three / sizes, rtol=1e-6) @ store.values / sizes
         return model.with_tree(
             Tree(shape, (*cores[:-1], cores[-1] @ weights[:, None])).rounded(1e-6)
         )

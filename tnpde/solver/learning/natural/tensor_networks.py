@@ -21,7 +21,7 @@ from torch.nn.functional import pad
 from tnpde.core.functions.separated import Separated
 from tnpde.core.spaces.box import Box
 from tnpde.core.spaces.polynomials import Polynomials, polynomials
-from tnpde.core.tensors.rounding import permuted, rounded
+from tnpde.core.tensors.rounding import permuted, rounded, svd
 from tnpde.core.tensors.trees import Shape, Tree, paired
 from tnpde.solver.learning.natural import born
 from tnpde.solver.learning.natural.explicit import box_of
@@ -170,7 +170,7 @@ class TreeTangent(Tangent):
         ]
         self.sizes[-1] = self.shapes[-1][0]  # one point gives all the outputs
         self.dimension = sum(self.sizes)
-        values = torch.cat([torch.linalg.svdvals(factor) for factor in self.factors]) ** 2
+        values = torch.cat([svd(factor)[1] for factor in self.factors]) ** 2
         self.eigenvalues = float(values[values > 1e-28 * values.max()].min()), float(values.max())
 
     def split(self, direction: Tensor) -> list[Tensor]:
