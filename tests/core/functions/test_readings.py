@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import scipy.stats
+import skfem
 import sympy as sp
 import torch
 from scipy.integrate import quad
@@ -172,3 +173,14 @@ def test_random_points_are_as_special_as_their_share_says(dim):
     shares = np.exp(log_share(points, peak))
     assert all(level / 50 < (shares < level).mean() < 3 * level for level in (0.1, 0.01))
     assert log_share(peak + 0.01, peak) < -dim
+
+
+@pytest.mark.parametrize(
+    "domain", [tn.Box([(0, 1)]), tn.Mesh(skfem.MeshLine())], ids=["box", "mesh"]
+)
+def test_values_in_the_tail_of_a_law(domain):
+    """There the polynomials run wild, and must not pass for the solution's largest value."""
+    parameters, scores = tn.Parameters([scipy.stats.norm()]), np.linspace(-5.3, 5.3, 41)
+    u = tn.solve(tn.PDE(domain, 2 + sp.sin(2 * parameters.x[0]), parameters=parameters), 8, 1e-3)
+    found = u(np.c_[0 * scores + 0.5, scores]).numpy()
+    assert abs(found - 1 / (2 + np.sin(2 * scores))).max() < 0.1

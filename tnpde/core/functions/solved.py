@@ -25,6 +25,7 @@ from tnpde.core.spaces.laws import quantiles, shares
 
 _PROBES = 96  # points that find the peak, and whether the two levels differ anywhere
 _SINGULAR = 1e-2  # of the box: what counts as beside a face, an edge or a jump
+_LOG_REMOTE = math.log(1e-7)  # a tail of a law that is rarer counts as a singularity at infinity
 _TIGHTER = 1e-2  # the factor on tol of each solve for a better reading
 _LEVELS_DIFFER = 1e-9  # the doubt of a point that L2 covers, but at which the two levels differ
 
@@ -84,6 +85,9 @@ class Solved(Guarantee):
         peaks = probes[:0] if self.evidence.peaks is None else self.evidence.peaks()
         if expansion.fills_box:
             probes = np.r_[probes, peaks, quantiles(box.laws, np.full((1, box.dim), 0.5))]
+        if any(box.laws):  # polynomials run wild where their law has no mass
+            inside = shares(box.laws, probes).clip(1e-5, 1 - 1e-5)
+            probes = np.where([bool(law) for law in box.laws], quantiles(box.laws, inside), probes)
         points = expansion.train.log_weights.new_tensor(probes)
         values = expansion.at_unit(points)
         return np.r_[probes[[int(values.abs().argmax())]], peaks], points, values
@@ -145,7 +149,13 @@ class Solved(Guarantee):
         logs = typicality.log_share(shares(laws, unit[:, live]), shares(laws, self.peaks[:, live]))
         if (special := excess > logs / 2).any():  # but no feature is finer than the space
             logs[special] = np.maximum(logs[special], -expansion.log_christoffel(unit[special]))
-        return excess - logs / 2
+        return excess - np.minimum(logs, self._log_rarity(reading)) / 2
+
+    def _log_rarity(self, reading: Reading) -> np.ndarray:
+        laws = [
+            None if k in reading.averaged else law for k, law in enumerate(self.expansion.box.laws)
+        ]
+        return typicality.log_rarity(laws, reading.points.cpu().double().numpy())
 
     def _two_level(self, reading: Reading, companion: Expansion | None) -> np.ndarray:
         """The difference from the companion, as a share of the scale. The contract does not hold
@@ -171,7 +181,7 @@ class Solved(Guarantee):
         if not reading.averaged and self.differing is not None:
             differs = self._two_level(reading, self.differing) > self.allowed
             doubts = np.maximum(doubts, _LEVELS_DIFFER * differs)
-        return doubts
+        return np.where(self._log_rarity(reading) < _LOG_REMOTE, 0.0, doubts)
 
     def better(self, reading: Reading, doubts: np.ndarray, refine: bool) -> Tensor | None:
         if self._last and self._last[0].equals(reading):
@@ -200,7 +210,8 @@ class Solved(Guarantee):
             evidence = level.evidence
             values = None if level is self else level.expansion.read(reading)
             spatial = level._two_level(reading, level._companion).max() * level._scale(reading)
-            truncation = level._defect(special, scale, context) if len(special) else 0.0
+            covered = not len(special) or (level._hidden(special) <= 0).all()
+            truncation = 0.0 if covered else level._defect(special, scale, context)
             estimate = Estimate(float(spatial) / scale, truncation / scale)
             # What can be had exactly for little is not left at the edge of the allowance.
             if evidence.exact and estimate.total > self.allowed / 10:

@@ -275,7 +275,8 @@ def site_pencil(forms: Sequence[AxisForm], basis: Basis) -> Pencil:
         return Pencil(matrix(terms))
     if torch.linalg.cholesky_ex(mass := matrix([weight])).info:
         raise AccuracyError(
-            "The diffusion varies over too many orders of magnitude: where it is least, it drowns "
-            "in the rounding error of its largest values. Narrow it, or truncate its law."
+            "Where the diffusion is least, or in the far tail of a law, it drowns in the error of "
+            "its approximation: it varies over too many orders of magnitude, or too quickly for "
+            "so wide a law. Narrow it, or truncate the law."
         )
     return Pencil(matrix(terms), mass)
