@@ -45,6 +45,7 @@ def contents(checkpoint):
     green = tn.green(tn.PDE(LINE, 2, bc=tn.Dirichlet(1)), 1e-3)
     green(1)
     trained("adam", checkpoint, steps=2)
+    rod = tn.Mesh(skfem.MeshLine())
     return {
         "random": tn.solve(tn.PDE(LINE, parameters=parameters), 8 * parameters.x[0], 1e-2),
         "mesh": tn.solve(tn.PDE(tn.Mesh(skfem.MeshLine())), 8),
@@ -53,21 +54,29 @@ def contents(checkpoint):
         "kernel": tn.evolve(tn.PDE(LINE), wave, 0.1, tol=1e-3),
         "steps": tn.evolve(tn.PDE(LINE, 1 + tn.t), wave, 0.1, tol=1e-3),
         "training": tn.load(checkpoint),
+        "field": tn.PDE(rod, tn.solve(tn.PDE(rod, reaction=1, bc=tn.Neumann()), 2)),
+        "random in time": tn.evolve(
+            tn.PDE(rod, bc=tn.Neumann(), parameters=parameters), 0, 1, parameters.x[0], 1e-3
+        ),
     }
 
 
-def check(own):
+def check(saved):
     middle = [[0.5]]
     found = [
-        own["random"].variance()(middle),
-        own["mesh"](middle),
-        own["green"](16)(middle) / 2,
-        own["learned"](8)(middle),
-        own["kernel"].at(0.05)(middle) / np.exp(-0.05 * np.pi**2),
-        own["steps"].at(0.05)(middle) / np.exp(-0.05125 * np.pi**2),
+        saved["random"].variance()(middle),
+        saved["mesh"](middle),
+        saved["green"](16)(middle) / 2,
+        saved["learned"](8)(middle),
+        saved["kernel"].at(0.05)(middle) / np.exp(-0.05 * np.pi**2),
+        saved["steps"].at(0.05)(middle) / np.exp(-0.05125 * np.pi**2),
     ]
     assert torch.cat(found).tolist() == pytest.approx([1] * 6, rel=2e-3)
-    assert own["training"].history.loss == pytest.approx(trained("adam", steps=2)[1].loss)
+    if "field" in saved:  # from version 2 on
+        assert tn.solve(saved["field"], 16)(middle).item() == pytest.approx(1, rel=2e-3)
+        variance = saved["random in time"].at(0.5).variance()(middle).item()
+        assert variance == pytest.approx(0.25, rel=2e-3)
+    assert saved["training"].history.loss == pytest.approx(trained("adam", steps=2)[1].loss)
 
 
 if __name__ == "__main__":
