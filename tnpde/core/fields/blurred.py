@@ -39,7 +39,10 @@ class Blurred(Field):
 
     def _separate(self, request: Request) -> Separated:
         # The whole is crossed at once: its parts may be rougher than it is.
-        request, starts = replace(request, tol=self.blur), self.box.whole(self.axes)
+        # Interpolation errs to one side of a kink, and the solution keeps that bias, whereas it
+        # forgets what an SVD cuts. So a matrix, whose rank is cheap, is first crossed more closely.
+        tol = self.blur / (8 if len(self.axes) == 2 else 1)
+        request, starts = replace(request, tol=tol), self.box.whole(self.axes)
         result = cross(self.sample, self.axes, starts, request, self.field.hints())
         if result.error > 1.5 * self.blur or result.is_zero:
             return result
