@@ -96,6 +96,7 @@ def test_the_sampled_energy_with_random_boundary_data(domain):
 
 
 @pytest.mark.parametrize(("loss", "error"), [(tn.Residual(), 1e-3), (tn.Energy(), 3e-2)])
+@pytest.mark.slow
 def test_natural_gradient_trains_a_green_s_function(loss, error):
     problem = leaning_bubble()
     model = tn.DecGreenNetTT(problem.pde)

@@ -59,6 +59,7 @@ def test_a_family_of_high_rank():
 
 
 @pytest.mark.parametrize("kind, groups", [("root", None), ("log", [[0, 1], [2, 3]])])
+@pytest.mark.slow
 def test_reaction_diffusion_against_a_dense_reference(kind, groups):
     pde, source, reference = reaction_diffusion(kind)
     G = tn.learn(pde, [source], 1e-4, method=tn.Galerkin(groups=groups))

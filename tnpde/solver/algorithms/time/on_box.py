@@ -22,14 +22,9 @@ from tnpde.solver.algorithms.time.adjoint import StepAdjoints
 from tnpde.solver.algorithms.time.evidence import StepEvidence
 from tnpde.solver.algorithms.time.marching import March, State, TimeStep
 from tnpde.solver.discretisation.protocol import ROUGH
-from tnpde.solver.discretisation.tensor.heat_kernel import Flow, TooLarge, flows
+from tnpde.solver.discretisation.tensor.heat_kernel import DECAYED, Flow, TooLarge, flows
 from tnpde.solver.discretisation.tensor.problem import SeparatedEquation, too_rough
 from tnpde.solver.problems.equation import Problem
-
-_DECAYED = (
-    "the solution has decayed or cancelled there, or a growing mode has magnified the rounding "
-    "errors of its earlier values"
-)
 
 
 def _relative(log_error: float, value: Separated) -> float:
@@ -122,7 +117,7 @@ class BoxEvolution:
         except AccuracyError as error:
             decayed = flow.compared and flow.log_scale < start.log_norm + math.log(1e-13 / self.tol)
             estimate = error.best.error_estimate if error.best else math.inf
-            cause = f"at t={time:g}, {_DECAYED if decayed else error.cause}"
+            cause = f"at t={time:g}, {DECAYED if decayed else error.cause}"
             raise error.missed(estimate, self.tol, cause, error.best) from None
 
     def _march(self, context: Context) -> None:
@@ -158,7 +153,7 @@ class BoxEvolution:
             u = u.to(context.device).with_evidence(
                 **StepEvidence(self.problem, self._leading_to(step), time, context).parts()
             )
-            yield Attempt(u, estimate, diagnosis=f"at t={time:g}, {_DECAYED}")
+            yield Attempt(u, estimate, diagnosis=f"at t={time:g}, {DECAYED}")
             if estimate.algebraic > tol / 2:
                 if (tighter := self.aim * tol / estimate.algebraic / 5) < MIN_TOLERANCE:
                     return

@@ -13,6 +13,7 @@ from tnpde.core.fields.field import Field
 from tnpde.core.functions.expansion import Reading
 from tnpde.core.functions.function import Function
 from tnpde.core.functions.separated import Separated
+from tnpde.core.limits import AccuracyError
 from tnpde.core.linalg.exponential_sums import TimeRule
 from tnpde.core.linalg.kronecker import Pencil
 from tnpde.core.tensors.norms import log_norm
@@ -26,6 +27,10 @@ from tnpde.solver.discretisation.tensor.system import System
 from tnpde.solver.problems.weak_form import WeakForm
 
 _ROUNDING = 1e-14  # of one axis's factor, once it is resolved and projected
+DECAYED = (
+    "the solution has decayed or cancelled there, or a growing mode has magnified the rounding "
+    "errors of its earlier values"
+)
 
 
 class TooLarge(Exception):
@@ -60,6 +65,7 @@ class Flow(LinearSolve):
         self.time = self.duration = time
         self.log_floor = log_floor
         self.log_scale = log_floor
+        self._drowned = 0  # attempts in a row whose rounding errors alone exceed the tolerance
 
     def _is_zero(self) -> bool:
         return self.initial.is_zero and super()._is_zero()
@@ -119,12 +125,14 @@ class Flow(LinearSolve):
             algebraic += self.initial.error * math.exp(min(growth, 300))
         elif growth > max(math.log(self.tol / 100 / _ROUNDING), 3):
             grown = self._rounding_growth(levels, start, parts[0].function)
-            algebraic += math.exp(min(grown - self.log_scale, 300))
+            algebraic += (rounding := math.exp(min(grown - self.log_scale, 300)))
+            self._drowned = (self._drowned + 1) * (rounding > self.tol)
         return Comparison(
             Function(fine.form.box, parts[0].function.features, train),
             self.log_scale,
             difference,
             algebraic,
+            AccuracyError.because(DECAYED) if self._drowned > 2 else None,
             summed_coarse=lambda: Train.stack(
                 [p.summed_coarse() for p in parts if p.summed_coarse]
             ),
