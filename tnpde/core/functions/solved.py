@@ -99,7 +99,17 @@ class Solved(Guarantee):
     @cached_property
     def _log_peak(self) -> float:
         """A lower bound of ``log max |u|``."""
-        return max(float(self._survey[2].abs().max().log()), self.expansion.separated.log_norm)
+        sizes = self._survey[2].abs()
+        sizes = sizes * (self._differences < sizes / 2)  # in many axes, an overshoot can be huge
+        return max(float(sizes.nan_to_num().max().log()), self.expansion.separated.log_norm)
+
+    @cached_property
+    def _differences(self) -> Tensor:
+        """The differences of the two levels at the probes."""
+        _, points, values = self._survey
+        if self.evidence.companion is None:
+            return 0 * values
+        return (self.evidence.companion().at_unit(points).to(values) - values).abs()
 
     @cached_property
     def _log_mass(self) -> float:
@@ -124,12 +134,8 @@ class Solved(Guarantee):
     @cached_property
     def differing(self) -> Expansion | None:
         """The companion, if it comes near the allowance at any probe."""
-        if self.evidence.companion is None:
-            return None
-        _, points, values = self._survey
-        companion = self.evidence.companion()
-        difference = float((companion.at_unit(points).to(values) - values).abs().max())
-        return companion if difference > self.allowed / 10 * _exp(self._log_peak) else None
+        near = self._differences.max() > self.allowed / 10 * _exp(self._log_peak)
+        return self._companion if near else None
 
     def _scale(self, reading: Reading) -> float:
         return _exp((self._log_mass if reading.averaged else self._log_peak) + reading.log_scale)

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from copy import copy
-from functools import lru_cache
+from functools import cache, lru_cache
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 from tnpde.core.functions.function import Function
 from tnpde.core.functions.separated import Separated
 from tnpde.core.limits import MAX_FEATURES, AccuracyError
+from tnpde.core.spaces import legendre
 from tnpde.core.spaces.basis import Basis, Constraints, Plain
 from tnpde.core.spaces.features import Combination, Features
 from tnpde.core.spaces.hp import DiscontinuousSpace, FourierSpace, HpSpace
@@ -29,6 +30,7 @@ from tnpde.solver.problems.weak_form import WeakForm
 
 _SHARED_SIZE = 400  # past this, axes with one operator but different data get their own meshes
 _ELEMENT_CONTRAST = 1e3  # of the diffusion within one element of a first space
+_LAYER = 25  # over the dimension: the width of an element that loses no whole term at a face
 _MANY, _STAND_INS = 24, 6  # different axes, and those that stand for them in a surrogate solve
 
 
@@ -106,18 +108,50 @@ class Hierarchy:
             space = elements.resolving({waves.partition: waves.coefficients}, 1e-8)
         return space
 
+    def _layered(
+        self, spaces: Sequence[NestedSpace], modes: dict[int, tuple[Partition, Tensor]], tol: float
+    ) -> Sequence[NestedSpace]:
+        """The spaces, graded towards each Dirichlet face on which a load does not vanish. It has
+        these mode vectors, and is constant along the other axes.
+
+        The free functions miss a share of such a load on every axis. Over many axes those shares
+        multiply, until both levels have lost a whole term and agree on the rest.
+        """
+        if (width := _LAYER / len(self.form.box.space)) >= 1:
+            return spaces
+        ends = cache(lambda part: legendre.evaluate(part, torch.from_numpy(np.arange(2.0))))
+        sides: dict[NestedSpace, set[int]] = {space: set() for space in spaces}
+        for axis, space in enumerate(spaces):
+            for face in self.constraints[axis].fixed:
+                mode = modes.get(axis)
+                if mode is None or (ends(mode[0])[face.side] @ mode[1]).norm() > tol:
+                    sides[space].add(face.side)
+
+        def graded(space: NestedSpace) -> NestedSpace:
+            for side in sides[space]:
+                if isinstance(space, HpSpace) and space.partition.widths[-side] > width:
+                    space = space.graded(side, width)
+            return space
+
+        return shared(graded, spaces)
+
     def resolving(
         self, spaces: Sequence[NestedSpace], data: Iterable[Separated], tol: float
     ) -> list[NestedSpace]:
         """The meshes, refined until they see the given functions."""
         seen: list[dict[int, tuple[Partition, Tensor]]] = [{} for _ in spaces]
-        for function in (term for whole in data for term in whole.summands()):
-            if not function.is_constant:
-                columns = mode_vectors(function.train)
-                for axis, part, coefficients in zip(
-                    function.axes, function.partitions, columns, strict=True
-                ):
+        for whole in data:
+            for function in whole.summands():
+                columns = [] if function.is_constant else mode_vectors(function.train)
+                modes = dict(
+                    zip(
+                        function.axes, zip(function.partitions, columns, strict=False), strict=False
+                    )
+                )
+                for axis, (part, coefficients) in modes.items():
                     seen[axis][id(coefficients)] = part, coefficients
+                if not (function.is_zero or any(whole is c for c in self.form.coefficients)):
+                    spaces = self._layered(spaces, modes, tol)
 
         def refined(space: NestedSpace, axes: list[int]) -> NestedSpace:
             grouped: dict[Partition, list[Tensor]] = {}
