@@ -136,10 +136,8 @@ def _trajectory_parts(trajectory: Trajectory) -> dict[str, Any]:
 def _trajectory(
     pde: PDE, initial: Field, source: Field, t_end: float, tol: float, **stored: Any
 ) -> Trajectory:
-    problem, context = (
-        Problem(pde.equation, source, initial),
-        stored["method"].context(_CPU, stored["seed"]),
-    )
+    problem = Problem(pde.equation, source, initial)
+    context = stored["method"].context(_CPU, stored["seed"])
     propagator: Propagator
     if pde.equation.mesh:
         propagator = MeshEvolution(problem, t_end, tol)

@@ -212,10 +212,8 @@ def _first_mapped(function: Separated, matrix: np.ndarray) -> Separated:
 
 def _spread(function: Separated, matrix: np.ndarray) -> Separated:
     """With axis zero cut into one constant piece for each row of the matrix."""
-    mapped, cells = (
-        _first_mapped(function, matrix),
-        Partition.at(np.arange(len(matrix)) / len(matrix)),
-    )
+    mapped = _first_mapped(function, matrix)
+    cells = Partition.at(np.arange(len(matrix)) / len(matrix))
     return replace(mapped, partitions=(cells, *mapped.partitions[1:])).scaled(
         1 / len(matrix) ** 0.5
     )

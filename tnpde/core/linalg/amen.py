@@ -123,10 +123,8 @@ class AMEn:
             self.terms.append(ResidualTerm(sign * math.exp(log - self.log_scale), operator, load))
         self.given, self.x = len(self.terms), ResidualTerm(-1.0, equations.operator, cores)
         self.terms += self._in_x(identity)
-        self.solution, self.error = (
-            Environments(self.terms, cores[0]),
-            Environments(self.terms, cores[0]),
-        )
+        self.solution = Environments(self.terms, cores[0])
+        self.error = Environments(self.terms, cores[0])
 
         # The error starts along the guess: a random train is orthogonal to all in high dimension.
         rows = 1
@@ -181,10 +179,8 @@ class AMEn:
         system = LocalSystem(
             environments.blocks[k][-1], self.x.operator[k], environments.blocks[k + 1][-1]
         )
-        residual, inverse = (
-            environments.close(k, loads) - system(core),
-            self._inverse(environments, k, environments),
-        )
+        residual = environments.close(k, loads) - system(core)
+        inverse = self._inverse(environments, k, environments)
         if self.equations.contrast is None:
             update, left = inverse(residual), 0.0
         else:
@@ -215,11 +211,9 @@ class AMEn:
 
     def sweep(self, tol: float, deadline: Deadline) -> float:
         """Solve for each core in turn. Returns the relative size of all the changes."""
-        sites, given, applied = (
-            len(self.pencils),
-            range(self.given),
-            range(self.given, len(self.terms)),
-        )
+        sites = len(self.pencils)
+        given = range(self.given)
+        applied = range(self.given, len(self.terms))
         tol, changes = tol * self.equations.share / math.sqrt(sites), []
         self.capped, self.discarded = None, 0.0
         for k in range(sites):

@@ -147,10 +147,8 @@ class Green:
         galerkin.equation.check_unchanged()
         problem = Problem.stationary(self.pde.equation, source)
         bindings.check_differentiable(problem)
-        source, guess = (
-            source.bound(box, bindings.numbers),
-            guess and guess.bound(box, bindings.numbers),
-        )
+        source = source.bound(box, bindings.numbers)
+        guess = guess and guess.bound(box, bindings.numbers)
         context = galerkin.context()
         with reporting(self._progress, "refine") as report:
             if self._solver is galerkin:

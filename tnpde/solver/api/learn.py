@@ -77,11 +77,9 @@ def learn(
     """
     bindings = Bindings(values, check_pde(pde).box.x).constant("learn")
     equation = check_plain(pde.equation.bound(bindings.numbers), "learn")
-    fields, tol, method = (
-        check_sources(sources, pde.box, bindings),
-        check_tol(tol),
-        method or Galerkin(),
-    )
+    fields = check_sources(sources, pde.box, bindings)
+    tol = check_tol(tol)
+    method = method or Galerkin()
     if not fields:
         raise ValueError("sources is empty; learn needs at least one.")
     features = (method.features or Neural()) if isinstance(method, Galerkin) else None

@@ -94,12 +94,10 @@ class HeadSteps:
         options: Alternating,
         context: Context,
     ) -> None:
-        self.model, self.sources, self.options, self.deadline = (
-            model,
-            sources,
-            options,
-            context.deadline,
-        )
+        self.model = model
+        self.sources = sources
+        self.options = options
+        self.deadline = context.deadline
         self.tol, self.groups = options.aim(model), model.trunk.groups
         self.references, causes = zip(
             *(reference_solution(solver, f, self.tol, context) for f in sources), strict=True

@@ -54,11 +54,9 @@ class StepEvidence:
         return Approximations(self.problem.equation.box, [pair])
 
     def defect(self, reading: Reading, scale: float) -> Tensor:
-        total, misfit, start = (
-            0 * reading.points[:, 0],
-            self._initial.misfit(reading),
-            self.steps[0].start.value,
-        )
+        total = 0 * reading.points[:, 0]
+        misfit = self._initial.misfit(reading)
+        start = self.steps[0].start.value
         for step in self.steps:
             u, context = step.slab.fine, self.context.restarted()
             tol = min(max(u.error_estimate, 1e-12), 1e-3)

@@ -160,10 +160,8 @@ class Discrete:
 
     def residual(self, columns: np.ndarray, y: np.ndarray) -> np.ndarray:
         """The right side less the left, nonlinearity included."""
-        result, term = (
-            self.total(self.loads, y) - self.form(y) @ columns,
-            self.equation.nonlinearity,
-        )
+        result = self.total(self.loads, y) - self.form(y) @ columns
+        term = self.equation.nonlinearity
         return (
             result - self.space.region().moments(self.nonlinear(term, columns, y))
             if term

@@ -101,10 +101,8 @@ class TangentStepper:
 
     def step(self, state: np.ndarray, start: float, end: float, tol: float) -> np.ndarray:
         stages = self.radau.stages(state[:, :1], start, end, tol)
-        linear, (loads, lifts) = (
-            self.radau.linearised(stages, start, end, tol),
-            self.changes(stages, start, end),
-        )
+        linear = self.radau.linearised(stages, start, end, tol)
+        loads, lifts = self.changes(stages, start, end)
         tangents = (
             linear.forward(state[:, [k]], loads @ weights, lifts @ weights)
             for k, weights in enumerate(self.weights.T, 1)
@@ -141,10 +139,8 @@ class MarchAdjoint(Derivatives):
     def tangent(self, index: int) -> Function:
         if index not in self._tangents:
             march = copy(self.march)
-            march.context, march.stepper = (
-                march.context.restarted(),
-                self._stepper(np.eye(self.count)[:, [index]]),
-            )
+            march.context = march.context.restarted()
+            march.stepper = self._stepper(np.eye(self.count)[:, [index]])
             y = march.checked[0] if march.box.random else np.empty((1, 0))
             known = np.hstack(
                 [march.last(march.stepper(Radau(march.discrete, point)), 2)[:, 1:] for point in y]
@@ -162,11 +158,9 @@ class MarchAdjoint(Derivatives):
             return super().pull(functional)
         stepper = self._stepper(np.eye(self.count))(radau := Radau(march.discrete, np.empty(0)))
         ends = np.union1d(march.ends, np.convolve(march.ends, [0.5, 0.5])[1:-1])
-        tol, history, slopes = (
-            march.accuracy(march.ends),
-            [stepper.initials[:, :1]],
-            np.zeros(self.count),
-        )
+        tol = march.accuracy(march.ends)
+        history = [stepper.initials[:, :1]]
+        slopes = np.zeros(self.count)
         dual = representer(functional.load, self.found.spaces.fine)
         try:
             for start, end in pairwise(ends):

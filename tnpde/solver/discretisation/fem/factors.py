@@ -80,11 +80,9 @@ class Factoriser:
     """
 
     def __init__(self, dim: int, tol: float, context: Context) -> None:
-        self.tol, self.deadline, self._growth = (
-            reachable(tol),
-            context.deadline,
-            _GROWTH[dim - 1],
-        )
+        self.tol = reachable(tol)
+        self.deadline = context.deadline
+        self._growth = _GROWTH[dim - 1]
         self._last = 1e4, 0.01  # the unknowns of a matrix, and its seconds: at first a low guess
 
     def lu(self, matrix: Any, pivoting: bool = True) -> Any:

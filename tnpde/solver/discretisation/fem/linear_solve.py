@@ -32,10 +32,8 @@ class StationarySolve:
         self.equation, self.source, self.context = equation, source, context
         self.tol, self.share, self.aim = tol, share, share * tol
         self.factoriser = Factoriser(len(equation.box.space), tol, context)
-        self.rng, self.rare = (
-            np.random.default_rng(context.seed),
-            np.empty((0, len(equation.box.random))),
-        )
+        self.rng = np.random.default_rng(context.seed)
+        self.rare = np.empty((0, len(equation.box.random)))
 
     def _solutions(self, count: int, spaces: MeshSpaces) -> Solutions:
         coarse, fine = (

@@ -59,11 +59,9 @@ class Probe:
         mesh, rng = space.mesh, np.random.default_rng(space.size)
         corners, owners = space.simplices(self.integral.region)
         rules = [mapped_rule(corners, space.degree + more) for more in (1, 3)]
-        volumes, vertices, places = (
-            rules[0][1].sum(1),
-            corners.shape[1],
-            self._places(mesh.dim, rng),
-        )
+        volumes = rules[0][1].sum(1)
+        vertices = corners.shape[1]
+        places = self._places(mesh.dim, rng)
         count = _POINTS // len(places) if vertices > 1 else 1
         rim = (0.999 * corners + 0.001 * corners.mean(1, keepdims=True)).reshape(-1, mesh.dim)
         unseen, found, order = np.zeros(len(mesh.cells)), [], np.argsort(owners)
@@ -106,10 +104,8 @@ class Probe:
     def jumps(self, mesh: Mesh) -> list[Level]:
         """Functions that change sign where the field jumps across a wide gap in its values."""
         field = self.integral.field
-        laws, points = (
-            field.box.laws[mesh.dim :],
-            mesh.cells.draw(_GAP_POINTS, np.random.default_rng(0)),
-        )
+        laws = field.box.laws[mesh.dim :]
+        points = mesh.cells.draw(_GAP_POINTS, np.random.default_rng(0))
         place = quantiles(laws, np.full((1, len(laws)), MIDDLE))
 
         def beyond(height: float, unit: np.ndarray) -> np.ndarray:

@@ -118,10 +118,8 @@ class Radau:
         """The solution at the nodes of a step, of which the last is its end."""
         discrete, places = self.discrete, self.places(start, end)
         length, form = (end - start) * self.box.lengths[-1], discrete.form(places)
-        loads, first = (
-            discrete.total(discrete.loads, places),
-            discrete.traces(discrete.total(discrete.values, places)),
-        )
+        loads = discrete.total(discrete.loads, places)
+        first = discrete.traces(discrete.total(discrete.values, places))
         first[discrete.free] = column[discrete.free]
 
         def residual(stages: np.ndarray) -> np.ndarray:
@@ -165,11 +163,9 @@ class LinearStep:
 
     def backward(self, dual: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The transpose: from a functional of the end, to those of the three arguments."""
-        mass, form, load = (
-            self.radau.mass,
-            self.jacobian.transposed(),
-            dual * np.eye(len(_NODES))[-1],
-        )
+        mass = self.radau.mass
+        form = self.jacobian.transposed()
+        load = dual * np.eye(len(_NODES))[-1]
 
         def residual(stages: np.ndarray) -> np.ndarray:
             return load - mass @ stages @ _SLOPES / self.length - form @ stages

@@ -30,11 +30,9 @@ def _below_spectrum(discrete: Discrete, form: QuadratureForm) -> float:
 def _pairs(discrete: Discrete, count: int, seed: int) -> tuple[np.ndarray, np.ndarray, float]:
     """Rising eigenvalues, their vectors, and the rounding error of those."""
     form, space, free = discrete.form(np.empty((1, 0))), discrete.space, discrete.free
-    matrix, mass, shift = (
-        form.assembled(),
-        space.mass[free][:, free],
-        _below_spectrum(discrete, form),
-    )
+    matrix = form.assembled()
+    mass = space.mass[free][:, free]
+    shift = _below_spectrum(discrete, form)
     start, tol = np.random.default_rng(seed).standard_normal(len(free)), discrete.factoriser.tol
     for _ in range(3):
         shifted = form.plus(space.region(), -shift), matrix - shift * space.mass

@@ -137,11 +137,9 @@ class SparseInterpolant:
             change *= sequence.coefficients[np.ix_(column, column)]
         columns = (change @ self._surpluses[: len(indices)]).T
         basis = pod_basis(space.region(), columns, tol) if columns.any() else columns[:, :1]
-        block, cores, partitions = (
-            basis.T @ (space.mass @ columns),
-            [np.eye(basis.shape[1])[None]],
-            [],
-        )
+        block = basis.T @ (space.mass @ columns)
+        cores = [np.eye(basis.shape[1])[None]]
+        partitions = []
         budget = tol**2 * np.square(block).sum() / len(self.sequences)
         for sequence in self.sequences:
             degrees, pieces = np.divmod(indices[:, 0], sequence.count)

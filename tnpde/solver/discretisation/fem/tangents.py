@@ -151,10 +151,8 @@ class MeshAdjoint(Derivatives):
         if not box.random:
             column = self.inverse(self.loads[:, [index]], self.lifts[:, [index]])
             return discrete.space.function(box, column, Separated.constant())
-        solve, (y, odds) = (
-            partial(self._at_parameters, index),
-            validation_points(discrete, CHECKS, self.rng),
-        )
+        solve = partial(self._at_parameters, index)
+        (y, odds) = validation_points(discrete, CHECKS, self.rng)
         checks = FreshSolves(discrete, y, odds, solve(y), NEGLIGIBLE * float(self.u.norm()))
         data = [*(f for f in discrete.forms if isinstance(f.field, Expression)), *self.data]
         return collocated(

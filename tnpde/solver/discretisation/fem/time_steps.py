@@ -178,10 +178,8 @@ class MeshMarch:
             if len(squares[0]) < len(self.ends):
                 continue  # a later march has split a step
             misfits, sizes = np.sum(squares, 0).T
-            gaps, ends = (
-                np.sqrt(misfits / np.where(sizes, sizes, 1.0)) + 1e-300,
-                np.array(self.ends),
-            )
+            gaps = np.sqrt(misfits / np.where(sizes, sizes, 1.0)) + 1e-300
+            ends = np.array(self.ends)
             failure = rounding_failure(rounding, self.factoriser.tol)
             yield Attempt(
                 np.hstack(lasts),
@@ -198,10 +196,8 @@ class MeshMarch:
 
     def _solutions(self, y: np.ndarray, weights: np.ndarray, spaces: MeshSpaces) -> Solutions:
         """The weighted last states at some parameters, after which come any outliers."""
-        self.discrete, aim = (
-            self._level(spaces.fine),
-            max(_TIME_SHARE * reachable(self.tol), MIN_TOLERANCE),
-        )
+        self.discrete = self._level(spaces.fine)
+        aim = max(_TIME_SHARE * reachable(self.tol), MIN_TOLERANCE)
         timed = self._timed(
             self._level(spaces.coarse), y, np.pad(weights, (0, len(y) - len(weights)))
         )

@@ -270,10 +270,8 @@ def _of_bounded_contrast(space: HpSpace, form: AxisForm) -> HpSpace:
     diffusion nearly vanishes that makes a layer, which two levels could both miss.
     """
     corners = [x for _, c, _ in form.terms if c is not None for x in c.partitions[0].corners]
-    space, floor = (
-        space.with_breaks(np.array(corners), corners=True),
-        1e-14 * form.extremes(1, 1)[1],
-    )
+    space = space.with_breaks(np.array(corners), corners=True)
+    floor = 1e-14 * form.extremes(1, 1)[1]
     while True:
         part = space.partition
         x = np.array(part.breaks[:-1])[:, None] + np.outer(

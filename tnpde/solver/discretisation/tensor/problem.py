@@ -37,10 +37,8 @@ class SeparatedEquation:
         self.separate(tol, Budget(tol, bool(equation.box.random)).coefficients, context)
 
     def separate(self, tol: float, data_tol: float, context: Context) -> None:
-        self.data_tol, self.form = (
-            data_tol,
-            WeakForm(self.equation, Request.within(context, data_tol)),
-        )
+        self.data_tol = data_tol
+        self.form = WeakForm(self.equation, Request.within(context, data_tol))
         self.hierarchy = Hierarchy(self.form, context.device)
         if not self.inherited:
             self.spaces = self.hierarchy.start(max(tol, MIN_TOLERANCE, self.form.worst[0]))

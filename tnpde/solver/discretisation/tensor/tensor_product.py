@@ -96,8 +96,6 @@ class TensorProduct(SeparatedEquation):
     def rayleigh_quotients(
         self, u: Function, rates: Sequence[Problem], tol: float, context: Context
     ) -> list[float]:
-        system, request = (
-            self.hierarchy.levels(self.result_spaces).fine,
-            Request.within(context, tol / 100),
-        )
+        system = self.hierarchy.levels(self.result_spaces).fine
+        request = Request.within(context, tol / 100)
         return [rayleigh_quotient(system, u, rate, request) for rate in rates]

@@ -153,11 +153,9 @@ class EnergyFit(Growth):
     def function(self, tol: float) -> Function:
         """The best model, as one train, with its error measured at fresh parameters."""
         assert isinstance(self.best, TensorNetwork)
-        affine, loss, box = (
-            self.affine,
-            self._losses[id(self.best)],
-            self.affine.discrete.equation.box,
-        )
+        affine = self.affine
+        loss = self._losses[id(self.best)]
+        box = self.affine.discrete.equation.box
         network, eye = self.best.separated(tol / 30).to("cpu"), np.eye(loss.columns.shape[1])
         size = loss.basis.shape[1]
         first = torch.from_numpy(eye[:, :size])

@@ -55,10 +55,8 @@ class Store(Loss):
         """Add points at which the model must be right, though they weigh next to nothing in L2.
         Each outweighs by thirty times what the other points say of the value there."""
         self.density = torch.cat([self.density, tangent.design(points).christoffel() / 30])
-        self.points, self.values = (
-            torch.cat([self.points, points]),
-            torch.cat([self.values, values]),
-        )
+        self.points = torch.cat([self.points, points])
+        self.values = torch.cat([self.values, values])
 
     def at(self, model: Model, unit: Tensor) -> Quadratic:
         return Misfit(self.values[:, None])

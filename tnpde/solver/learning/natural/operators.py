@@ -92,9 +92,7 @@ class NaturalSteps(Linearisation):
     def resume(self, state: dict[str, Any]) -> None:
         super().resume(state)
         descent, model = self._descent, _Rows(self)
-        descent.model, descent.number, descent.rng.bit_generator.state = (
-            model,
-            state["number"],
-            state["draws"],
-        )
+        descent.model = model
+        descent.number = state["number"]
+        descent.rng.bit_generator.state = state["draws"]
         model.cut = state["cut"]
