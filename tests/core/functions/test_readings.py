@@ -189,9 +189,9 @@ def test_values_in_the_tail_of_a_law(domain):
 @pytest.mark.slow
 def test_a_small_term_beside_boundary_data_is_not_lost_in_a_thousand_axes():
     """The solution is a constant plus that for zero data, which is 0.3% of it in L2."""
-    box, level, method = cube(1000), 2e-4, tn.Galerkin(time_limit=30)
+    box, level = cube(1000), 2e-4
     part = tn.solve(tn.PDE(box, reaction=5000), 1, 1e-4)
     pde = tn.PDE(box, reaction=5000, bc=tn.Dirichlet(level))
-    u, points = tn.solve(pde, 1 + 5000 * level, 1e-4, method=method), box.sample(2000)
+    u, points = tn.solve(pde, 1 + 5000 * level, 1e-4), box.sample(2000)
     assert (u(points) - level - part(points)).norm() < 2e-4 * u(points).norm()
     assert u([[0.5] * 1000]).item() == pytest.approx(level + 1 / 5000, rel=1e-2)
