@@ -132,7 +132,7 @@ def trained(
                     break
             damping *= 5
         convergence.record(misfit := float(residual.norm()))
-        if convergence.stalled(16):
+        if convergence.stalled(40):
             break
     return network
 
