@@ -40,8 +40,9 @@ def eigs(
     k : int
         The number of eigenpairs, counted with their multiplicity.
     tol : float
-        The largest distance of a function from its eigenspace. Eigenvalues are accurate to about
-        ``tol²``, and count as one if they differ by less than ``tol`` times the spectrum's spacing.
+        The largest distance of a function from its eigenspace. An eigenvalue is accurate to about
+        ``tol²`` if its function is smooth, and to ``tol`` otherwise. Eigenvalues count as one if
+        they differ by less than ``tol`` times the spectrum's spacing.
     values, method, device, progress, seed
         As for ``solve``. The method only sets the limits on time and rank.
 
