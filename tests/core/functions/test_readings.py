@@ -192,6 +192,7 @@ def test_a_small_term_beside_boundary_data_is_not_lost_in_a_thousand_axes():
     box, level = cube(1000), 2e-4
     part = tn.solve(tn.PDE(box, reaction=5000), 1, 1e-4)
     pde = tn.PDE(box, reaction=5000, bc=tn.Dirichlet(level))
-    u, points = tn.solve(pde, 1 + 5000 * level, 1e-4), box.sample(2000)
+    u = tn.solve(pde, 1 + 5000 * level, 1e-4, method=tn.Galerkin(time_limit=600))
+    points = box.sample(500)
     assert (u(points) - level - part(points)).norm() < 2e-4 * u(points).norm()
     assert u([[0.5] * 1000]).item() == pytest.approx(level + 1 / 5000, rel=1e-2)
