@@ -3,6 +3,7 @@
 from itertools import product
 
 import numpy as np
+import scipy.linalg
 import scipy.ndimage
 import scipy.optimize
 import scipy.stats
@@ -28,6 +29,38 @@ def swirl(dim=4, speed=100):
     box, x = cube(dim)
     padded = [0.5, *x, 0.5]
     return tn.PDE(box, advection=[speed * (padded[k + 2] - padded[k]) for k in range(dim)])
+
+
+def uncertain_glazing(speed=1000):
+    """A recirculating flow in a square, whose speed and diffusion are uncertain."""
+    box, (x, y) = cube(2, (-1, 1))
+    parameters = tn.Parameters([scipy.stats.uniform(-1, 2)] * 3)
+    a, b, c = parameters.symbols
+    flow = [speed * (2 + a) * y * (1 - x**2), -speed * (2 + a) * x * (1 - y**2)]
+    return tn.PDE(box, 1 + 0.3 * b * x + 0.2 * c * y, flow, parameters=parameters)
+
+
+def taylor_green(speed=3000):
+    """A vortex in a cube, which turns in all three planes."""
+    box, x = cube(3)
+    sines, cosines = ([wave(sp.pi * s) for s in x] for wave in (sp.sin, sp.cos))
+    flow = [sines[k] * cosines[k - 1] * cosines[k - 2] for k in range(3)]
+    return tn.PDE(box, advection=[speed * w * b for w, b in zip((1, 1, -2), flow, strict=True)])
+
+
+def rotating_hill(dim=2, diffusion=1e-3):
+    """The PDE that carries a Gaussian round, that Gaussian, and what gives the solution at a time.
+    It stays so far from the faces that they change it by less than 1e-7 in one turn."""
+    box, x = cube(dim, (-1.5, 1.5))
+    turning = np.diag(-1 / np.arange(1, dim), 1) + np.diag(1 / np.arange(1, dim), -1)
+    start = np.r_[0.4, np.zeros(dim - 1)]
+
+    def exact(time):
+        centre, spread = scipy.linalg.expm(time * turning) @ start, 1 + 160 * diffusion * time
+        return lambda p: np.exp(-40 / spread * ((p - centre) ** 2).sum(1)) / spread ** (dim / 2)
+
+    initial = sp.exp(-40 * sum((s - c) ** 2 for s, c in zip(x, start, strict=True)))
+    return tn.PDE(box, diffusion, list(turning @ np.array(x))), initial, exact
 
 
 def stiff_bump(dim=4, height=1e4):

@@ -68,6 +68,15 @@ def heated_block():
     return 1e-6, evolving(pde, 0), lambda u: true_error(u, exact, 20_000)
 
 
+def rotating_hill(dim, tol=1e-3, turn=2 * np.pi):
+    pde, initial, exact = demanding.rotating_hill(dim)
+
+    def run():
+        return tn.evolve(pde, initial, turn, tol=tol, method=METHOD).at(turn)
+
+    return tol, run, lambda u: true_error(u, exact(turn))
+
+
 def medium(shape, tol):
     table, box = demanding.random_medium(*shape), tn.Box([(0, 1)] * len(shape))
     run = solving(tn.PDE(box, tn.Gridded(table, box, kind="cells")), 1, tol)
@@ -89,7 +98,12 @@ JOBS = {
     "C1 coupled torsion, default": lambda: unknown(demanding.coupled_torsion()),
     "coupled torsion, d=5": lambda: unknown(demanding.coupled_torsion(5)),
     "coupled torsion, d=20": lambda: unknown(demanding.coupled_torsion(20), 1e-4),
-    "strong swirl, d=4": lambda: unknown(demanding.swirl(), 1e-3),
+    "drift: swirl of speed 100": lambda: unknown(demanding.swirl(), 1e-3),
+    "drift: swirl of speed 1,000": lambda: unknown(demanding.swirl(speed=1000), 1e-3),
+    "drift: Taylor-Green vortex": lambda: unknown(demanding.taylor_green(), 1e-3),
+    "drift: uncertain glazing": lambda: unknown(demanding.uncertain_glazing(), 1e-4),
+    "drift: rotating hill, d=2": lambda: rotating_hill(2),
+    "drift: rotating hill, d=3": lambda: rotating_hill(3),
     "stiff bump, d=4": lambda: unknown(demanding.stiff_bump()[0], 1e-2),
     "S12 coupled coefficients": lambda: known(stationary.coupled),
     "E2 oscillators, d=10": lambda: oscillators(10, 7, 1e-5),

@@ -12,7 +12,7 @@ from tests.support.operators import chain
 from tests.support.trains import entries, random_train, seeds
 from tnpde.core.context import Deadline
 from tnpde.core.linalg import amen
-from tnpde.core.linalg.kronecker import Pencil
+from tnpde.core.linalg.pencil import Pencil
 from tnpde.core.tensors.mpo import ProductTerm, mpo_from_products
 from tnpde.core.tensors.norms import log_norm
 from tnpde.core.tensors.train import Train, dot

@@ -5,7 +5,7 @@ import torch
 from numpy.testing import assert_allclose
 
 from tnpde.core.linalg.exponential_sums import TimeRule, density_for, flow
-from tnpde.core.linalg.kronecker import Pencil
+from tnpde.core.linalg.pencil import Pencil
 
 
 def reciprocal(times, rates):

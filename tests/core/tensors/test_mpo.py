@@ -7,7 +7,8 @@ from hypothesis import given
 from numpy.testing import assert_allclose
 
 from tests.support.trains import entries, random_train, seeds
-from tnpde.core.linalg.kronecker import KroneckerInverse, Pencil
+from tnpde.core.linalg.kronecker import KroneckerInverse
+from tnpde.core.linalg.pencil import Pencil
 from tnpde.core.tensors.mpo import ProductTerm, bilinear, mpo_from_products
 
 

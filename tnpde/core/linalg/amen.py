@@ -26,8 +26,10 @@ from tnpde.core.adapt import PATIENCE, Convergence
 from tnpde.core.context import Deadline
 from tnpde.core.limits import MAX_BYTES, AccuracyError, Stalled
 from tnpde.core.linalg.environments import Environments, ResidualTerm, in_basis
-from tnpde.core.linalg.kronecker import KroneckerInverse, Pencil
+from tnpde.core.linalg.kronecker import KroneckerInverse
 from tnpde.core.linalg.local import LocalSystem
+from tnpde.core.linalg.modal import LocalSolver
+from tnpde.core.linalg.pencil import Pencil
 from tnpde.core.linalg.truncation import beside, count_within, importance, unfolded
 from tnpde.core.tensors.mpo import IDENTITY, MPO, SparseCore, projected
 from tnpde.core.tensors.rounding import left_singular, orthogonalised
@@ -37,6 +39,10 @@ _SMALL_CORE = 1500  # entries, below which a Tucker factor costs more calls than
 _MAX_SWEEPS = 60
 MILD = 30.0  # a contrast below which it is known well, and the local solves keep no digits to spare
 _TAIL = 1.5  # all that truncation costs, over the part that a widened bond has shown
+
+
+class TooSlow(Exception):
+    """The local systems are too hard, for a caller who can pose easier ones."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +65,8 @@ class LinearSystem:
     products: Sequence[
         tuple[MPO, Train]
     ] = ()  # further parts of the right side, not multiplied out
+    long_waves: bool = False  # whether terms of lower order may outweigh the diffusion on those
+    impatient: bool = False  # whether to raise ``TooSlow`` if a local solve does not converge
 
 
 class Outcome(NamedTuple):
@@ -89,7 +97,7 @@ class AMEn:
     def __init__(self, equations: LinearSystem, guess: Train, max_ranks: Sequence[int], seed: int):
         self.equations, self.pencils = equations, list(equations.pencils)
         self.max_ranks, self.rng = list(max_ranks), np.random.default_rng(seed)
-        self.mirrored = False
+        self.mirrored, self._local = False, LocalSolver()
         self.capped: int | None = None  # a bond that the last sweep would have made wider
         self.discarded = 0.0  # the squared relative norm of what it truncated
         cores, self.log_scale = guess.plain()
@@ -246,7 +254,14 @@ class AMEn:
             reduction, share = (0.05, 0.3) if self.contrast < MILD else (0.01, 0.01)
             reduction = max(reduction / self.contrast, 1e-9)
             floor = max(share * tol / self.contrast, 1e-16) * float(core.norm())
-            update, left = system.solve(residual, inverse, reduction, floor, deadline)
+            aims = reduction, floor, deadline
+            if self.equations.long_waves:
+                place = len(self.pencils) - 1 - k if self.mirrored else k
+                update, left = self._local.solve(place, system, inverse, residual, *aims)
+            else:
+                update, left = system.solve(residual, inverse, *aims)
+            if left and self.equations.impatient and not deadline.passed:
+                raise TooSlow
         core = core + update
         step, size = torch.stack([update.norm(), core.norm()]).tolist()
         return core, (step + left) / (size or 1.0)
@@ -384,6 +399,8 @@ def solve(
         if slow and change < 1e3 * working and strictness > 0.01 and working > 1e-13:
             # Near a singular operator, each truncation comes back magnified.
             strictness, convergence = strictness / 10, Convergence(change)
+        elif 0.7 * before < change < 5 * working and strictness > 0.01 and working > 1e-13:
+            strictness /= 3
         elif convergence.stalled():
             break
     return Outcome(train, error, Stalled("The sweeps stopped converging."))

@@ -15,8 +15,9 @@ from torch import Tensor
 from tnpde.core.context import Deadline
 from tnpde.core.linalg.amen import AMEn, Site
 from tnpde.core.linalg.environments import Environments, ResidualTerm
-from tnpde.core.linalg.kronecker import KroneckerInverse, Pencil
+from tnpde.core.linalg.kronecker import KroneckerInverse
 from tnpde.core.linalg.local import LocalSystem, joined
+from tnpde.core.linalg.pencil import Pencil
 from tnpde.core.tensors.mpo import MPO
 
 _SUBSPACE, _REDUCTION, _UNDER = 16, 8, 3

@@ -17,7 +17,7 @@ import torch
 from scipy.special import roots_sh_legendre
 from torch import Tensor
 
-from tnpde.core.linalg.kronecker import Pencil
+from tnpde.core.linalg.pencil import Pencil
 from tnpde.core.tensors.plans import shared
 from tnpde.core.tensors.train import Train, normalized, on_mode
 

@@ -1,6 +1,8 @@
 """The linear system for one core of a train."""
 
-from collections.abc import Callable
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -8,7 +10,7 @@ from scipy.linalg.lapack import dtrtrs
 from torch import Tensor
 
 from tnpde.core.context import Deadline
-from tnpde.core.tensors.mpo import SparseCore
+from tnpde.core.tensors.mpo import Block, Nodal, SparseCore, projected
 
 _ALWAYS_DIRECT = 100, 300  # unknowns, for a solve to a few digits and to many
 _DIRECT_IF_NEEDED = 5000
@@ -35,14 +37,29 @@ class LocalSystem:
     def __call__(self, x: Tensor) -> Tensor:
         return joined(self.core.carried(self._before, x, x.shape[1]), self._after)
 
-    def dense(self, size: int) -> Tensor:
-        """The matrix, for a site with so many functions."""
+    def parts(self, size: int) -> list[Tensor]:
+        """The matrices of the three legs, for a site with so many functions. The site's have the
+        shape ``(R, S, n, n)``."""
         site = self.core.dense(torch.diag(self.left.new_ones(size)))
-        whole = torch.tensordot(self.left, site @ self.right.flatten(1), ([0], [0]))
-        (a, b), (c, d) = self.left.shape[1:], self.right.shape[1:]
-        return (
-            whole.view(a, b, size, size, c, d).permute(0, 2, 4, 1, 3, 5).reshape(a * size * c, -1)
+        return [self.left, site.permute(0, 3, 1, 2), self.right]
+
+    def dense(self, size: int) -> Tensor:
+        return kronecker_matrix(*self.parts(size))
+
+    def turned(self, bases: Sequence[Tensor], orthogonal: bool, dtype: torch.dtype) -> LocalSystem:
+        """The system in a new basis for each leg, of which the site's may be ``orthogonal``."""
+        first, middle, last = bases
+        core, identity = self.core, torch.diag(middle.new_ones(len(middle)))
+        if not orthogonal or any(isinstance(block.entry, Nodal) for block in core.blocks):
+            whole = Block(slice(0, core.left), slice(0, core.right), 1.0, core.dense(identity))
+            core = SparseCore(core.left, core.right, (whole,))
+        core = projected(core, middle, middle).filled(lambda entry: entry.to(dtype))
+        left, right = (
+            (first.T @ self.left @ first).to(dtype),
+            (last.T @ self.right @ last).to(dtype),
         )
+        left, right = (side.transpose(0, 1).contiguous().transpose(0, 1) for side in (left, right))
+        return LocalSystem(left, core.laid_out(identity.to(dtype), len(first) * len(last)), right)
 
     def solve(
         self,
@@ -56,26 +73,56 @@ class LocalSystem:
 
         The preconditioned residual falls by ``reduction``, or to ``floor``.
         """
-        size = residual.numel()
-        if size > _ALWAYS_DIRECT[bool(reduction < 1e-3)]:
-            # A factorisation costs as much as this many steps, roughly.
-            steps = 300 if size > _DIRECT_IF_NEEDED else int(np.clip(size**2 / 2e4, 10, 600))
-            update, left = gmres(
-                lambda x: precondition(self(x)),
-                precondition(residual),
-                reduction,
-                floor,
-                steps,
-                deadline,
-            )
-            if not left or size > _DIRECT_IF_NEEDED or deadline.passed:
-                return update, left
-        matrix = self.dense(residual.shape[1])
-        scale = matrix.abs().amax(1).rsqrt()  # for the pivoting's sake: the matrix is graded
-        update = torch.linalg.solve_ex(matrix * scale * scale[:, None], residual.flatten() * scale)[
-            0
-        ]
-        return (update * scale).view(residual.shape), 0.0
+        if residual.numel() <= _ALWAYS_DIRECT[bool(reduction < 1e-3)]:
+            return self._directly(residual), 0.0
+        steps = self.most_steps(residual.numel())
+        update, left = self.iterated(residual, precondition, reduction, floor, steps, deadline)
+        return self.finished(residual, update, left, deadline)
+
+    @staticmethod
+    def most_steps(size: int) -> int:
+        """Of GMRES: about as many as a factorisation costs, if one is affordable."""
+        return 300 if size > _DIRECT_IF_NEEDED else int(np.clip(size**2 / 2e4, 10, 600))
+
+    def iterated(
+        self,
+        residual: Tensor,
+        precondition: Callable[[Tensor], Tensor],
+        reduction: float,
+        floor: float,
+        steps: int,
+        deadline: Deadline,
+    ) -> tuple[Tensor, float]:
+        """As ``solve``, by so many steps of GMRES."""
+        start = precondition(residual)
+        return gmres(lambda x: precondition(self(x)), start, reduction, floor, steps, deadline)
+
+    def finished(
+        self, residual: Tensor, update: Tensor, left: float, deadline: Deadline
+    ) -> tuple[Tensor, float]:
+        """What GMRES gave, unless it ``left`` an error and a factorisation is affordable."""
+        if not left or residual.numel() > _DIRECT_IF_NEEDED or deadline.passed:
+            return update, left
+        return self._directly(residual), 0.0
+
+    def _directly(self, residual: Tensor) -> Tensor:
+        return factorised(self.dense(residual.shape[1]))(residual.reshape(1, -1)).view(
+            residual.shape
+        )
+
+
+def kronecker_matrix(left: Tensor, site: Tensor, right: Tensor) -> Tensor:
+    """``Σ left[ρ] ⊗ site[ρ, σ] ⊗ right[σ]``."""
+    whole = torch.tensordot(left, site.permute(0, 2, 3, 1) @ right.flatten(1), ([0], [0]))
+    (a, b), (m, n), (c, d) = left.shape[1:], site.shape[2:], right.shape[1:]
+    return whole.view(a, b, m, n, c, d).permute(0, 2, 4, 1, 3, 5).reshape(a * m * c, -1)
+
+
+def factorised(matrix: Tensor) -> Callable[[Tensor], Tensor]:
+    """What solves with a graded matrix, for right sides in rows."""
+    scale = matrix.abs().amax(1).rsqrt()  # for the pivoting's sake
+    factors, pivots, _ = torch.linalg.lu_factor_ex((matrix * scale).mul_(scale[:, None]))
+    return lambda rows: torch.linalg.lu_solve(factors, pivots, (rows * scale).T).T * scale
 
 
 def gmres(
@@ -98,15 +145,15 @@ def gmres(
     null = np.ones(1)  # spans the left null space of the Hessenberg matrix
     for k in range(steps):
         vector = apply(basis[k].view(right.shape)).flatten()
-        known = basis[: k + 1]
-        column = known @ vector
-        vector = torch.addmv(vector, known.T, column, alpha=-1)
-        if k > 3 or reduction < 1e-4:  # a few steps for a few digits lose no orthogonality
-            again = known @ vector
-            vector, column = torch.addmv(vector, known.T, again, alpha=-1), column + again
-        hessenberg[: k + 2, k] = torch.cat(
-            [column, torch.linalg.vector_norm(vector)[None]]
-        ).tolist()
+        known, column = basis[: k + 1], hessenberg[: k + 2, k]
+        for _ in range(2):
+            parts = known @ vector
+            vector = torch.addmv(vector, known.T, parts, alpha=-1)
+            column[-1] = 0.0
+            column += torch.cat([parts, torch.linalg.vector_norm(vector)[None]]).tolist()
+            # Orthogonality is lost only by cancellation, and not in a few steps for a few digits.
+            if column[-1] > np.linalg.norm(column) / 3 or (k <= 3 and reduction >= 1e-4):
+                break
         height = max(hessenberg[k + 1, k], 1e-100)
         null = np.append(null, -(null @ hessenberg[: k + 1, k]) / height)
         left = first / np.linalg.norm(null)

@@ -10,6 +10,7 @@ from tnpde.core.context import Context
 from tnpde.core.functions.function import Function
 from tnpde.core.functions.separated import Separated
 from tnpde.core.limits import MIN_TOLERANCE, AccuracyError
+from tnpde.core.linalg.amen import TooSlow
 from tnpde.solver.algorithms.newton import Diverged, Newton
 from tnpde.solver.algorithms.time.lost_waves import log_lost
 from tnpde.solver.discretisation.protocol import ROUGH
@@ -17,6 +18,7 @@ from tnpde.solver.discretisation.tensor.space_time import Slab, SpaceTime, TooLo
 from tnpde.solver.problems.equation import Problem
 from tnpde.solver.problems.nonlinearity import blow_up
 
+_CREEP = 1.15  # the growth of steps that a drift has shortened
 _SHORTEST = 3e-4  # of a step that Newton's method rejects, against the time before it
 
 
@@ -109,6 +111,7 @@ class March:
         their lengths, and is where Newton's method starts."""
         steps: list[TimeStep] = []
         length = whole = t_end - state.time
+        longest = math.inf  # that a drift allows
         planned, gains = {step.start.time: step for step in plan or ()}, _gains(plan or [])
         while state.time < t_end:
             known = planned.pop(state.time, None)
@@ -124,8 +127,9 @@ class March:
                 step, state, length = self.step(
                     state, end, share * tol, known.slab if known else None
                 )
-            except (TooLong, Diverged):
+            except (TooLong, TooSlow, Diverged) as rejection:
                 length = (end - state.time) / 3
+                longest = length if isinstance(rejection, TooSlow) else longest
                 shortest = _SHORTEST * state.time if self.equation.nonlinearity else 0.0
                 if length < max(shortest, 1e-14 * t_end):
                     raise AccuracyError.missed(math.inf, tol, blow_up(end), steps) from None
@@ -136,6 +140,8 @@ class March:
                 )
                 raise error.missed(math.inf, tol, cause, steps) from None
             steps.append(step)
+            longest *= _CREEP
+            length = min(length, longest)
             self.context.report(
                 math.exp(min(state.log_error - state.value.log_norm, 0))
                 if not state.value.is_zero

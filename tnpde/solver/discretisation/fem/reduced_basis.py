@@ -20,7 +20,7 @@ from tnpde.core.functions.separated import Separated
 from tnpde.core.functions.tables import tabulated
 from tnpde.core.limits import AccuracyError
 from tnpde.core.linalg import amen
-from tnpde.core.linalg.kronecker import Pencil
+from tnpde.core.linalg.pencil import Pencil
 from tnpde.core.spaces.hp import DiscontinuousSpace
 from tnpde.core.spaces.partition import Partition
 from tnpde.core.tensors.modes import mode_vectors

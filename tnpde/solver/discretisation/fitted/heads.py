@@ -12,7 +12,7 @@ from tnpde.core.context import Context
 from tnpde.core.limits import AccuracyError
 from tnpde.core.linalg import amen, exponential_sums
 from tnpde.core.linalg.exponential_sums import TimeRule
-from tnpde.core.linalg.kronecker import Pencil
+from tnpde.core.linalg.pencil import Pencil
 from tnpde.core.spaces.basis import Basis, Constraints, Plain, stand_in
 from tnpde.core.spaces.features import Combination, Features, legendre_on
 from tnpde.core.tensors.gramians import rounded_by_gramians

@@ -15,8 +15,9 @@ import torch
 from torch import Tensor
 
 from tnpde.core.functions.span import right_orthogonal
-from tnpde.core.linalg.kronecker import KroneckerInverse, Pencil
+from tnpde.core.linalg.kronecker import KroneckerInverse
 from tnpde.core.linalg.local import close
+from tnpde.core.linalg.pencil import Pencil
 from tnpde.core.spaces.basis import Basis
 from tnpde.core.spaces.features import Combination, Derivative, Features
 from tnpde.core.tensors.mpo import IDENTITY, MPO, SparseCore

@@ -16,7 +16,7 @@ from torch import Tensor
 from tnpde.core.functions.separated import Separated
 from tnpde.core.linalg import exponential_sums
 from tnpde.core.linalg.exponential_sums import TimeRule
-from tnpde.core.linalg.kronecker import Pencil
+from tnpde.core.linalg.pencil import Pencil
 from tnpde.core.spaces.box import Face
 from tnpde.core.tensors.norms import distance, log_norm
 from tnpde.core.tensors.plans import shared, together

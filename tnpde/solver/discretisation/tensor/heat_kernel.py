@@ -15,7 +15,7 @@ from tnpde.core.functions.function import Function
 from tnpde.core.functions.separated import Separated
 from tnpde.core.limits import AccuracyError
 from tnpde.core.linalg.exponential_sums import TimeRule
-from tnpde.core.linalg.kronecker import Pencil
+from tnpde.core.linalg.pencil import Pencil
 from tnpde.core.tensors.norms import log_norm
 from tnpde.core.tensors.plans import shared
 from tnpde.core.tensors.train import Train

@@ -16,7 +16,7 @@ from tnpde.core.limits import MAX_BYTES, AccuracyError
 from tnpde.core.linalg import exponential_sums
 from tnpde.core.linalg.amen import MILD
 from tnpde.core.linalg.exponential_sums import Flow, TimeRule
-from tnpde.core.linalg.kronecker import Pencil
+from tnpde.core.linalg.pencil import Pencil
 from tnpde.core.spaces import legendre
 from tnpde.core.spaces.basis import Basis
 from tnpde.core.spaces.features import Combination
@@ -226,7 +226,9 @@ class Levels:
             if start is None
             else self.fine.guess(start.separated.single)
         )
-        fine = solve_system(self.fine, load, guess, tol, context, near, condition)
+        # A shorter step of time is easier on a drift, but hardly on a high contrast.
+        short = bool(self.fine.layout.dissipation.rates) and self.form.contrast < MILD**2
+        fine = solve_system(self.fine, load, guess, tol, context, near, condition, impatient=short)
         error = min(fine.error, 1.0) + 1e-14
         train = rounded(fine.train, min(error, tol) / 4)
         richer = self.fine.function(train)

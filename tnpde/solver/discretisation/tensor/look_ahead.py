@@ -13,7 +13,7 @@ from tnpde.core.functions.function import Function
 from tnpde.core.functions.separated import Separated
 from tnpde.core.limits import MAX_FEATURES
 from tnpde.core.linalg import exponential_sums
-from tnpde.core.linalg.kronecker import Pencil
+from tnpde.core.linalg.pencil import Pencil
 from tnpde.core.spaces.space import NestedSpace
 from tnpde.core.tensors.plans import together
 from tnpde.core.tensors.train import Train

@@ -25,7 +25,7 @@ from tnpde.core.kernels.source_grid import SourceGrid, overlaps
 from tnpde.core.limits import MAX_BYTES, MAX_FEATURES, AccuracyError
 from tnpde.core.linalg import amen
 from tnpde.core.linalg.exponential_sums import TimeRule, density_for, flow
-from tnpde.core.linalg.kronecker import Pencil
+from tnpde.core.linalg.pencil import Pencil
 from tnpde.core.spaces.features import Features
 from tnpde.core.spaces.hp import MIN_WIDTH, FourierSpace, HpSpace
 from tnpde.core.spaces.partition import Partition

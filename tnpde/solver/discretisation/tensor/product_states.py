@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tnpde.core.estimate import SAFETY
 from tnpde.core.limits import AccuracyError
-from tnpde.core.linalg.kronecker import Pencil
+from tnpde.core.linalg.pencil import Pencil
 from tnpde.core.tensors.plans import contract, shared
 from tnpde.core.tensors.rounding import factored, rank_within, rounded
 from tnpde.core.tensors.train import Train

@@ -18,7 +18,7 @@ from tnpde.core.functions.expansion import Reading
 from tnpde.core.functions.separated import Separated
 from tnpde.core.limits import MAX_FEATURES
 from tnpde.core.linalg.exponential_sums import TimeRule, density_for, flow
-from tnpde.core.linalg.kronecker import Pencil
+from tnpde.core.linalg.pencil import Pencil
 from tnpde.core.spaces.space import NestedSpace
 from tnpde.core.tensors.mpo import MPO, applied
 from tnpde.core.tensors.plans import shared

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from tnpde.core.linalg.exponential_sums import TimeRule
-from tnpde.core.linalg.kronecker import Pencil
+from tnpde.core.linalg.pencil import Pencil
 from tnpde.solver.problems.splitting import AxisForm
 from tnpde.solver.problems.weak_form import WeakForm
 
@@ -82,7 +82,7 @@ class Spectrum:
             return 0.0
         if self.lowest > 1e-3 * self.spacing:
             return self.lowest
-        real = sum(n * float(p.schur[0].diagonal().real.min()) for p, n in self.counts.items())
+        real = sum(n * float(p.schur.matrix.diagonal().real.min()) for p, n in self.counts.items())
         return real / 4 if real > 1e-6 * self.spacing else 0.0
 
     def times(self, tol: float, density: float) -> TimeRule:

@@ -12,7 +12,7 @@ from tnpde.core.functions.function import Function
 from tnpde.core.limits import Stalled
 from tnpde.core.linalg import amen
 from tnpde.core.linalg.amen import LinearSystem, Outcome
-from tnpde.core.linalg.kronecker import Pencil
+from tnpde.core.linalg.pencil import Pencil
 from tnpde.core.tensors.mpo import transposed
 from tnpde.core.tensors.norms import log_norm
 from tnpde.core.tensors.plans import shared
@@ -63,7 +63,7 @@ def equations(system: System, load: Load, condition: float = 1.0) -> LinearSyste
     exact = form.separable and not form.constant_null_space and (form.symmetric or skew)
     contrast = 1.0 if form.separable else form.contrast
     contrast = max(math.sqrt(contrast), contrast / 10) if form.box.random else contrast
-    contrast = max(contrast * (1 + 99 * indefinite), condition)
+    contrast = max(contrast * (1 + 99 * indefinite) * system.layout.dissipation.contrast, condition)
     floor = (
         system.layout.anchor / 1e3
         if form.constant_null_space
@@ -71,7 +71,10 @@ def equations(system: System, load: Load, condition: float = 1.0) -> LinearSyste
     )
     volume, lift = load
     settings = floor, None if exact else contrast, skew, 0.5
-    return LinearSystem(system.operator, system.preconditioner, volume, lift, *settings)
+    long_waves = form.equation.stationary and (indefinite or not form.symmetric)
+    return LinearSystem(
+        system.operator, system.preconditioner, volume, lift, *settings, long_waves=long_waves
+    )
 
 
 def first_guess(system: System, load: Load) -> Train:
@@ -115,12 +118,13 @@ def solve_system(
     near: float = 1.0,
     condition: float = 1.0,
     checking: bool = False,
+    impatient: bool = False,
 ) -> Outcome:
     """The solution's coefficients in all the basis functions, boundary values included. One that
     is only ``checking`` a converged guess, from a richer space, may stop sooner."""
     max_ranks: Sequence[int] = [context.rank_limit] * (len(system.bases) - 1)
     for _ in range(2):
-        linear = equations(system, load, condition)
+        linear = replace(equations(system, load, condition), impatient=impatient)
         deadline, enough = context.deadline, 2 * tol * checking
         outcome = amen.solve(
             linear, guess, tol, max_ranks, deadline, near=near, trust=checking, enough=enough

@@ -14,7 +14,7 @@ from tnpde.core.functions.function import Function
 from tnpde.core.functions.grouping import Site, grouped
 from tnpde.core.functions.separated import Separated
 from tnpde.core.limits import MAX_OPERATOR_BYTES, AccuracyError
-from tnpde.core.linalg.kronecker import Pencil, ShiftedPencil
+from tnpde.core.linalg.pencil import Pencil, ShiftedPencil
 from tnpde.core.spaces import legendre
 from tnpde.core.spaces.basis import Basis
 from tnpde.core.spaces.box import Face, Groups
@@ -24,6 +24,7 @@ from tnpde.core.tensors.rounding import rounded, rounded_sum
 from tnpde.core.tensors.train import Train, on_mode, telescoped
 from tnpde.solver.discretisation.tensor.assembly import Label, assemble, pattern, site_matrix
 from tnpde.solver.discretisation.tensor.banded import BandedSystem
+from tnpde.solver.discretisation.tensor.dissipation import Dissipation
 from tnpde.solver.discretisation.tensor.spectrum import Spectrum
 from tnpde.solver.problems.splitting import AxisForm, split
 from tnpde.solver.problems.traces import Trace
@@ -47,6 +48,10 @@ class Layout:
         form = self.form
         steep = form.contrast > _STEEP and not (form.separable or form.box.random)
         return split(form, geometric=True) if steep and form.box.dim <= _FITTED_DIM else None
+
+    @cached_property
+    def dissipation(self) -> Dissipation:
+        return Dissipation(self.form, self.axes)
 
     @cached_property
     def anchor(self) -> float:
@@ -103,7 +108,8 @@ class System:
     def preconditioner(self) -> list[Pencil]:
         """The pencils whose Kronecker sum is nearest to the operator in ratio."""
         axes = self.layout.fitted_axes
-        return self.pencils if axes is None else self._pencils(axes)
+        pencils = self.pencils if axes is None else self._pencils(axes)
+        return self.layout.dissipation.added_to(pencils, self.groups)
 
     def _pencils(self, axes: Sequence[AxisForm]) -> list[Pencil]:
         forms: dict[tuple[AxisForm, ...], tuple[AxisForm, ...]] = {}

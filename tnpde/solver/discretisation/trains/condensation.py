@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from tnpde.core.linalg.kronecker import Pencil
+from tnpde.core.linalg.pencil import Pencil
 from tnpde.core.tensors.mpo import MPO, Block, SparseCore, applied
 from tnpde.core.tensors.rounding import rounded
 from tnpde.core.tensors.train import Train

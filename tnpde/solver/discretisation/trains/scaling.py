@@ -13,7 +13,7 @@ import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
-from tnpde.core.linalg.kronecker import Pencil
+from tnpde.core.linalg.pencil import Pencil
 from tnpde.core.spaces.box import Box
 from tnpde.solver.discretisation.trains.coefficients import Coefficient
 from tnpde.solver.discretisation.trains.form import Term

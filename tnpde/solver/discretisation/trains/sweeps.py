@@ -2,83 +2,19 @@
 
 from __future__ import annotations
 
-import math
-from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from tnpde.core.context import Deadline
 from tnpde.core.linalg.amen import AMEn, Site
-from tnpde.core.linalg.kronecker import Pencil
-from tnpde.core.linalg.local import LocalSystem, gmres
+from tnpde.core.linalg.block_jacobi import BlockJacobi
+from tnpde.core.linalg.local import LocalSystem
 
-_BIN = math.log(1.4)  # the spread of the eigenvalues that share one block
-_OWN_BLOCKS = 2e7  # multiplications for which each line may have its own
 _PAIRED = 900  # the largest matrix whose eigenvectors may pay
 _STEP_COST = 100  # of GMRES for each unknown, where those of order n cost n³
 _DEFECTIVE = 1e10  # a condition of eigenvectors, past which they are of no use
-
-
-class BlockJacobi:
-    """A local system's approximate inverse, which is exact along one leg of the core and diagonal
-    in the eigenvectors of the other two's pencils.
-
-    That leg holds what no symmetric pencil describes: the stages of a step, and the couplings of
-    the components. Lines of the core with about the same eigenvalue share one block.
-    """
-
-    def __init__(self, system: LocalSystem, pencils: tuple[Pencil, ...], leg: int) -> None:
-        self.system, self.pencils, self.leg = system, pencils, leg
-        self.others = [k for k in range(3) if k != leg]
-        self.identities = [torch.diag(torch.ones_like(pencil.values)) for pencil in pencils]
-        self.bases = [
-            identity if pencil.vectors is None else pencil.vectors
-            for pencil, identity in zip(pencils, self.identities, strict=True)
-        ]
-
-    def _blocks(self) -> tuple[Tensor, Tensor]:
-        """Matrices on the leg, and for each line the weights with which they sum to its block."""
-        site = self.system.core.dense(self.identities[1]).permute(0, 3, 1, 2)
-        parts = [self.system.left, site, self.system.right]
-        a, b = (((parts[k] @ self.bases[k]) * self.bases[k]).sum(-2) for k in self.others)
-        equation = ("rsi,sj->ijr", "ri,sj->ijrs", "ri,rsj->ijs")[self.leg]
-        return parts[self.leg].flatten(0, -3), torch.einsum(equation, a, b).flatten(2).flatten(0, 1)
-
-    @cached_property
-    def _inverses(self) -> tuple[Tensor, Tensor | None, list[int]]:
-        """The inverses, the order that sorts the lines by theirs, and how many lines each has."""
-        matrices, weights = self._blocks()
-        own, (a, b) = self.pencils[self.leg], (self.pencils[k].values for k in self.others)
-        sums = (a[:, None] + b + own.values.min()).flatten().abs()
-        order, counts = None, []
-        if len(sums) * len(own.values) ** 3 > _OWN_BLOCKS:
-            sums, order = sums.sort()
-            bins = (sums.clamp(min=1e-300).log() / _BIN).floor().cpu().numpy()
-            counts = np.unique(bins, return_counts=True)[1].tolist()
-            weights = torch.stack([part.mean(0) for part in weights[order].split(counts)])
-        # A small shift keeps a block from being singular where the whole is not.
-        unit = self.identities[self.leg] if own.mass is None else own.mass
-        blocks = torch.tensordot(weights, matrices, 1) + 0.05 * sums.min() * unit
-        return torch.linalg.inv_ex(blocks).inverse.mT.nan_to_num(0.0, 0.0, 0.0), order, counts
-
-    def __call__(self, core: Tensor) -> Tensor:
-        (inverses, order, counts), (first, second) = (
-            self._inverses,
-            (self.bases[k] for k in self.others),
-        )
-        moved = core.movedim(self.leg, 2)
-        lines = second.T @ (first.T @ moved.flatten(1)).view(moved.shape)
-        lines = lines.flatten(0, 1)
-        if order is None:
-            lines = lines[:, None] @ inverses
-        else:
-            parts = map(torch.mm, lines[order].split(counts), inverses)
-            lines = lines.index_copy(0, order, torch.cat(list(parts)))
-        moved = (first @ (second @ lines.view(moved.shape)).flatten(1)).view(moved.shape)
-        return moved.movedim(2, self.leg).contiguous()
 
 
 class Sylvester:
@@ -90,8 +26,7 @@ class Sylvester:
     """
 
     def __init__(self, system: LocalSystem, shape: torch.Size, floor: float) -> None:
-        site = system.core.dense(torch.diag(system.left.new_ones(shape[1]))).permute(0, 3, 1, 2)
-        wide, narrow, self.flipped = system.left, system.right, shape[0] < shape[2]
+        (wide, site, narrow), self.flipped = system.parts(shape[1]), shape[0] < shape[2]
         if self.flipped:
             wide, narrow, site = narrow, wide, site.transpose(0, 1)
         means = [part.diagonal(0, -2, -1).mean(-1) for part in (wide, site, narrow)]
@@ -125,7 +60,7 @@ class BlockSweeps(AMEn):
         position = k if self.mirrored else len(self.pencils) - 1 - k
         leg = 1 if not self.heads or position < self.heads else 0 if self.mirrored else 2
         sides = self.solution.pencils[k : k + 2]
-        inverse = BlockJacobi(system, (sides[0], site.pencil, sides[1]), leg)
+        inverse = BlockJacobi(system, (sides[0], site.pencil, sides[1]), [leg])
         floor = max(0.3 * tol / self.contrast, 1e-16) * float(core.norm())
         update, left = self._corrected(system, residual, inverse, floor, deadline)
         core = core + update
@@ -145,9 +80,7 @@ class BlockSweeps(AMEn):
         if self.heads or not n * min(r, s) <= _PAIRED <= residual.numel():
             return system.solve(residual, inverse, *aims, deadline)
         steps = 20 + (n * min(r, s)) ** 3 // (_STEP_COST * residual.numel())
-        update, left = gmres(
-            lambda x: inverse(system(x)), inverse(residual), *aims, steps, deadline
-        )
+        update, left = system.iterated(residual, inverse, *aims, steps, deadline)
         if not left:
             return update, left
         paired = Sylvester(system, residual.shape, self.equations.floor)

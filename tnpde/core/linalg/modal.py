@@ -1,0 +1,162 @@
+"""Local systems that are far from their Kronecker sum, as under a strong coupled drift.
+
+A drift ``b`` outweighs the diffusion on every wave longer than ``1/|b|``, and GMRES then takes
+about as many steps as the Péclet number of the longest wave that its preconditioner misses. So the
+long waves get a coarse space, and a flow in a plane is inverted as a whole. On any one wave, a part
+of the drift is worse than none: it puts eigenvalues on all sides of zero.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from tnpde.core.context import Deadline
+from tnpde.core.linalg.block_jacobi import BlockJacobi
+from tnpde.core.linalg.kronecker import KroneckerInverse, floored
+from tnpde.core.linalg.local import LocalSystem, factorised, gmres, kronecker_matrix
+from tnpde.core.linalg.pencil import Pencil, transformed
+
+_SMALL = 1000  # unknowns, whose dense solve costs no more than a coarse space
+_COARSE_WORK = 20  # products with the operator, that the coarse space may cost to factorise
+_DAMPING = 3.0  # of the diffusion beside a coarse space, which cannot resolve the drift's layers
+_MAX_BLOCK = 3000  # unknowns of a plane
+_PROBED = 6  # modes of each leg, among which a drift is looked for
+_SINGLE = 1e-4  # the reduction of a residual that float32 can give
+
+
+class ModalSystem:
+    """A local system in the eigenvectors of its pencils, lowest first. There the Kronecker sum is
+    diagonal, and the operator so well scaled that float32 serves for a few digits."""
+
+    def __init__(self, system: LocalSystem, inverse: KroneckerInverse, reduction: float) -> None:
+        values, orders = zip(*(pencil.values.sort() for pencil in inverse.pencils), strict=True)
+        self.bases = [p.basis[:, order] for p, order in zip(inverse.pencils, orders, strict=True)]
+        a, b, c = values
+        sums = floored(a[:, None, None] + b[:, None] + c, inverse.floor)
+        single = reduction >= _SINGLE and 1e-12 < float(sums.abs().max()) < 1e16
+        dtype = torch.float32 if single else sums.dtype
+        self.system = system.turned(self.bases, inverse.pencils[1].mass is None, dtype)
+        self.sums, self.values = sums.to(dtype), [part.to(dtype) for part in values]
+        self._parts = self.system.parts(len(b))
+
+    def _lowest(self, counts: Sequence[int]) -> Tensor:
+        """The matrix of so many of each leg's lowest modes."""
+        return kronecker_matrix(*(p[..., :n, :n] for p, n in zip(self._parts, counts, strict=True)))
+
+    @cached_property
+    def work(self) -> float:
+        """The operations of one step of GMRES, with its calls counted as some more."""
+        (r, n, s), left, right = self.sums.shape, self.system.core.left, self.system.core.right
+        return 2 * r * n * s * (left * r + 2 * max(left, right) * n + right * s + 100) + 1e7
+
+    @cached_property
+    def two_level(self) -> Callable[[Tensor], Tensor]:
+        """An inverse that holds the whole drift on the lowest modes, and none on the others."""
+        rises = [(values - values[0]).tolist() for values in self.values]
+        counts, most = [0, 0, 0], (_COARSE_WORK * self.work) ** (1 / 3)
+        modes = sorted((rise, j, leg) for leg in range(3) for j, rise in enumerate(rises[leg]))
+        for *_, k in modes:
+            if math.prod(n + (leg == k) for leg, n in enumerate(counts)) <= most:
+                counts[k] += 1
+        coarse, damped = tuple(map(slice, counts)), _DAMPING * self.sums
+        solve = factorised(
+            self._lowest(counts) + torch.diag((damped - self.sums)[coarse].flatten())
+        )
+
+        def inverse(residual: Tensor) -> Tensor:
+            result = residual / damped
+            result[coarse] = solve(residual[coarse].reshape(1, -1)).view(counts)
+            return result
+
+        return inverse
+
+    def on_plane(self) -> BlockJacobi | None:
+        """The inverse that is exact on the legs that the drift is along, if they are so few."""
+        counts = [min(n, _PROBED) for n in self.sums.shape]
+        scale = self.sums[*map(slice, counts)].abs().rsqrt().flatten()
+        low = (self._lowest(counts) * scale * scale[:, None]).view(*counts, *counts)
+        # A first derivative is skew on its own leg, and its coefficient symmetric on all.
+        drifts = torch.stack([(low - low.transpose(k, k + 3)).norm() for k in range(3)]).tolist()
+        legs = [k for k in range(3) if drifts[k] > max(1.0, max(drifts) / 10)]
+        if len(legs) not in (1, 2) or math.prod(self.sums.shape[k] for k in legs) > _MAX_BLOCK:
+            return None
+        return BlockJacobi(self.system, [Pencil.diagonal(values) for values in self.values], legs)
+
+    def solve(
+        self,
+        residual: Tensor,
+        inverse: Callable[[Tensor], Tensor],
+        reduction: float,
+        floor: float,
+        steps: int,
+        deadline: Deadline,
+    ) -> tuple[Tensor, float]:
+        """As ``LocalSystem.solve``, in so many steps. The residual is in the system's own basis.
+
+        It is measured in the dual norm of the Kronecker sum, where it bounds the error of a
+        coercive system. The ``inverse`` would understate that, so it acts on the right.
+        """
+        load, roots = transformed(residual, [b.T for b in self.bases]), self.sums.abs().sqrt()
+        size = (load / roots).norm().clamp(min=1e-300)
+        unit = float(transformed(load / self.sums, self.bases).norm()) or 1.0
+        weights, left = gmres(
+            lambda x: self.system(inverse(roots * x)) / roots,
+            (load / roots / size).to(roots.dtype),
+            reduction,
+            min(floor / unit, 0.9),
+            steps,
+            deadline,
+        )
+        return transformed(inverse(roots * weights).to(load.dtype) * size, self.bases), left * unit
+
+
+class LocalSolver:
+    """Solves the systems of a train's sites. Each tries the Kronecker sum's inverse, a coarse space
+    and a plane in turn, and one gives way when it has cost as much as the next takes to build. The
+    next sweep starts with the one that served."""
+
+    def __init__(self) -> None:
+        self._modal: set[Hashable] = set()
+        self._planar: dict[Hashable, bool] = {}  # whether the plane served, once it was tried
+
+    def solve(
+        self,
+        site: Hashable,
+        system: LocalSystem,
+        inverse: KroneckerInverse,
+        residual: Tensor,
+        reduction: float,
+        floor: float,
+        deadline: Deadline,
+    ) -> tuple[Tensor, float]:
+        """As ``LocalSystem.solve``."""
+        aims, most = (reduction, floor), system.most_steps(residual.numel())
+        digits = math.log(1 / reduction)
+        # The drift that the Kronecker sum holds would be lost, and then cost steps too.
+        patience = digits * (4 + 0.15 * inverse.skewness)
+        if residual.numel() <= _SMALL or patience >= most:
+            return system.solve(residual, inverse, *aims, deadline)
+        if site not in self._modal:
+            update, left = system.iterated(residual, inverse, *aims, int(patience), deadline)
+            if not left or deadline.passed:
+                return update, left
+            self._modal.add(site)
+        elif (update := inverse(residual)).norm() <= floor:
+            return update, 0.0
+        modal = ModalSystem(system, inverse, reduction)
+        plane = modal.on_plane() if self._planar.get(site, True) else None
+        if plane is not None:
+            steps = min(most, int(plane.work / modal.work))
+            if site not in self._planar and steps > _COARSE_WORK:
+                update, left = modal.solve(residual, modal.two_level, *aims, steps, deadline)
+                if not left or deadline.passed:
+                    return update, left
+            update, left = modal.solve(residual, plane, *aims, int(15 * digits), deadline)
+            self._planar[site] = not left
+            if not left or deadline.passed:
+                return update, left
+        update, left = modal.solve(residual, modal.two_level, *aims, most, deadline)
+        return system.finished(residual, update, left, deadline)
