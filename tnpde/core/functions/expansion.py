@@ -17,7 +17,7 @@ from tnpde.core.functions.separated import Separated, multiply
 from tnpde.core.spaces import legendre
 from tnpde.core.spaces.box import Box, Groups
 from tnpde.core.spaces.features import Combination, Features, Legendre, legendre_on
-from tnpde.core.tensors.evaluation import evaluate
+from tnpde.core.tensors.evaluation import Evaluator
 from tnpde.core.tensors.modes import mode_vectors
 from tnpde.core.tensors.plans import shared
 from tnpde.core.tensors.rounding import LOSSLESS, rounded
@@ -112,11 +112,13 @@ class Expansion:
 
     def at_unit(self, unit: Tensor) -> Tensor:
         """Values at points of the unit box."""
-        train, features = self._folded or (self.train, self.features)
-        bases = [site.values for site in features]
-        return evaluate(train, unit.to(train.device, self.dtype), bases, self.groups)
+        return self._evaluator(unit.to(self.train.device, self.dtype))
 
     @cached_property
+    def _evaluator(self) -> Evaluator:
+        train, features = self._folded() or (self.train, self.features)
+        return Evaluator(train, [site.values for site in features], self.groups)
+
     def _folded(self) -> tuple[Train, Sequence[Features]] | None:
         """The train over the polynomials that its features combine, at the sites where that is the
         quicker to evaluate. None if it would hold on to a graph of autograd."""

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from scipy.linalg.lapack import dposv, dsyev
 from torch import Tensor
 
 from tnpde.core.context import Deadline
@@ -175,44 +176,44 @@ def _davidson(
     ``tol``. Sizes are in L2, or in the energy norm with this ``unit``."""
     count, first = min(_SUBSPACE, len(start)), None
     basis, images = (start.new_empty(count, len(start)) for _ in range(2))
-    lower, basis[0] = start.new_zeros(count, count), start / start.norm()
+    matrix, basis[0] = np.zeros((count, count)), start / start.norm()
     for j in range(count):
-        images[j] = apply(basis[j])
-        lower[j, : j + 1] = basis[: j + 1] @ images[j]
-        value, weights = _lowest(lower[: j + 1, : j + 1])
-        vector = weights @ basis[: j + 1]
-        step = precondition(residual := weights @ images[: j + 1] - value * vector)
+        images[j], known = apply(basis[j]), basis[: j + 1]
+        matrix[j, : j + 1] = matrix[: j + 1, j] = (known @ images[j]).tolist()
+        value, weights = _lowest(matrix[: j + 1, : j + 1])
+        vector = (mixture := start.new_tensor(weights)) @ known
+        step = precondition(
+            residual := torch.addmv(vector, images[: j + 1].T, mixture, beta=-value)
+        )
         length = float(step.norm())
         left = length if unit is None else math.sqrt(abs(residual @ step) / unit)
         first = first or left
         if left <= max(first / _REDUCTION, tol / _UNDER, 1e-15) or j == count - 1:
             break
         for _ in range(2):
-            step = step - (basis[: j + 1] @ step) @ basis[: j + 1]
-        if not step.norm() > 1e-8 * length:
+            step = torch.addmv(step, known.T, known @ step, alpha=-1)
+        if not (fresh := float(step.norm())) > 1e-8 * length:
             break
-        basis[j + 1] = step / step.norm()
+        basis[j + 1] = step / fresh
     if unit is None:
         return Pair(value, vector, left, float((vector - basis[0]).norm()))
     # The fall of the eigenvalue, as a quadratic form of the change, which is free of cancellation.
-    rest, block = weights[1:], lower[1 : j + 1, 1 : j + 1]
-    fall = rest @ (block + block.tril(-1).T) @ rest - value * rest @ rest
+    rest = weights[1:]
+    fall = rest @ matrix[1 : j + 1, 1 : j + 1] @ rest - value * rest @ rest
     return Pair(value, vector, left, math.sqrt(abs(fall) / unit) / max(float(weights[0]), 0.1))
 
 
-def _lowest(lower: Tensor) -> tuple[float, Tensor]:
-    """The lowest eigenpair from a lower triangle, with the sign of the first basis vector.
+def _lowest(matrix: np.ndarray) -> tuple[float, np.ndarray]:
+    """The lowest eigenpair, with the sign of the first basis vector.
 
     Rough corrections have huge Rayleigh quotients, and ``eigh`` errs by ε times the largest. A
     step of inverse iteration restores the digits, since Cholesky's method is not so misled.
     """
-    matrix = lower + lower.tril(-1).T
-    values, vectors = torch.linalg.eigh(matrix)
-    vector, margin = vectors[:, :1], 1e-13 * values.abs().max() + 1e-300
-    factor, failed = torch.linalg.cholesky_ex(
-        matrix - torch.diag((values[0] - margin).expand(len(matrix)))
-    )
+    values, vectors, _ = dsyev(matrix)
+    vector, margin = vectors[:, 0], 1e-13 * abs(values).max() + 1e-300
+    shifted = matrix - (values[0] - margin) * np.eye(len(matrix))
+    _, better, failed = dposv(shifted, vector * margin)
     if not failed and len(matrix) > 1:
-        vector = torch.cholesky_solve(vector * margin, factor)
-    vector = vector[:, 0] / vector.norm() * (1 if vector[0] >= 0 else -1)
+        vector = better
+    vector = vector / math.copysign(np.linalg.norm(vector), vector[0])
     return float(vector @ matrix @ vector), vector

@@ -11,6 +11,7 @@ import numpy as np
 import scipy.linalg
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from tnpde.core.tensors.rounding import svd
 
@@ -214,8 +215,9 @@ def _eigenpairs(matrix: Tensor, mass: Tensor | None) -> tuple[Tensor, Tensor | N
 
 
 def transformed(core: Tensor, matrices: Sequence[Tensor | None]) -> Tensor:
-    """Apply one matrix to each leg of a core."""
-    for matrix in matrices:  # each product turns the next leg to the front
-        flat = core.reshape(core.shape[0], -1).T
-        core = (flat if matrix is None else flat @ matrix.T).unflatten(0, core.shape[1:])
-    return core
+    """Apply one square matrix to each leg of a core."""
+    shape = core.shape
+    for size, matrix in zip(shape, matrices, strict=False):  # each turns the next leg to the front
+        core = core.reshape(size, -1).T
+        core = core if matrix is None else linear(core, matrix)
+    return core.reshape(*shape[len(matrices) :], *shape[: len(matrices)])

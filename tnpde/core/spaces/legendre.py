@@ -21,7 +21,7 @@ _DENSE = 2**23  # entries past which a matrix between partitions is a sparse ten
 
 
 @cache
-def _tables(count: int) -> tuple[Tensor, Tensor]:
+def _tables(count: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """Chebyshev coefficients of the orthonormal Legendre polynomials, and their derivative."""
     # P_n(cos θ) = Σ_k a_k a_(n-k) cos (n - 2k)θ, with a_k = (2k choose k) / 4^k.
     degrees = np.arange(count)
@@ -32,12 +32,12 @@ def _tables(count: int) -> tuple[Tensor, Tensor]:
     norms = np.sqrt(2 * degrees + 1.0)
     gap = degrees - degrees[:, None]
     derivative = 2 * np.outer(norms, norms) * ((gap > 0) & (gap % 2 == 1))
-    return torch.from_numpy(chebyshev * norms), torch.from_numpy(derivative)
+    return torch.from_numpy(chebyshev * norms).to(device), torch.from_numpy(derivative).to(device)
 
 
 def _values(x: Tensor, count: int) -> Tensor:
     angles = torch.acos((2 * x - 1).clamp(-1, 1))[:, None] * torch.arange(count, device=x.device)
-    return angles.cos_() @ _tables(count)[0].to(x)
+    return angles.cos_() @ _tables(count, x.device)[0].to(x)
 
 
 class _Polynomials(torch.autograd.Function):
@@ -53,14 +53,16 @@ class _Polynomials(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         (values,) = ctx.saved_tensors
-        return (grad * (values @ _tables(values.shape[1])[1].to(values))).sum(1), None
+        return (grad * (values @ _tables(values.shape[1], values.device)[1].to(values))).sum(
+            1
+        ), None
 
 
 def polynomials(x: Tensor, count: int, order: int = 0) -> Tensor:
     """A derivative ``(N, count)`` of the first orthonormal polynomials on (0, 1)."""
     values = _Polynomials.apply(x, count) if x.requires_grad else _values(x, count)
     for _ in range(order):
-        values = values @ _tables(count)[1].to(values)
+        values = values @ _tables(count, x.device)[1].to(values)
     return values
 
 
@@ -90,17 +92,24 @@ def _rows(partition: Partition, owners: Tensor, local: Tensor, order: int) -> tu
         values = _recurred(partition, owners, local, count)
     if len(partition.degrees) == 1:
         return values, torch.arange(count, device=local.device).expand(len(local), -1)
-    scales, columns = _layout(partition, order)
-    return values * scales.to(local)[owners], columns.to(local.device)[owners]
+    scales, columns = _layout(partition, order, local.device)
+    return values * scales.to(local)[owners], columns[owners]
 
 
 @lru_cache(maxsize=256)
-def _layout(partition: Partition, order: int) -> tuple[Tensor, Tensor]:
+def _layout(partition: Partition, order: int, device: torch.device) -> tuple[Tensor, Tensor]:
     degrees = np.arange(max(partition.degrees) + 1)
     present = degrees <= np.array(partition.degrees)[:, None]
     sizes = np.sqrt(partition.masses) * partition.widths**order
     columns = np.minimum(partition.offsets[:-1, None] + degrees, partition.size - 1)
-    return torch.from_numpy(present / sizes[:, None]), torch.from_numpy(columns)
+    return torch.from_numpy(present / sizes[:, None]).to(device), torch.from_numpy(columns).to(
+        device
+    )
+
+
+@lru_cache(maxsize=256)
+def _breaks(partition: Partition, device: torch.device) -> Tensor:
+    return torch.from_numpy(np.array(partition.breaks)).to(device)
 
 
 def _spread(partition: Partition, owners: Tensor, local: Tensor, order: int) -> Tensor:
@@ -114,7 +123,7 @@ def _spread(partition: Partition, owners: Tensor, local: Tensor, order: int) -> 
 def _located(partition: Partition, x: Tensor) -> tuple[Tensor, Tensor]:
     if len(partition.degrees) == 1:
         return x.new_zeros(len(x), dtype=torch.long), x
-    breaks = x.new_tensor(partition.breaks)
+    breaks = _breaks(partition, x.device).to(x)
     owners = torch.bucketize(x.detach().contiguous(), breaks[1:-1], right=True)
     return owners, (x - breaks[owners]) / breaks.diff()[owners]
 

@@ -1,8 +1,10 @@
 """Evaluation of a train at points."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from itertools import groupby
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -37,28 +39,10 @@ def _step(state: Tensor, values: Tensor, core: Tensor) -> Tensor:
     return state * matrices[:, :, 0] if r == 1 else (state[..., None] * matrices).sum(2)
 
 
-def _table(basis: Basis, points: Tensor, groups: Groups, sites: Sequence[int]) -> Tensor:
-    """The values ``(sites, N, n)`` of a basis that some sites share, in one call."""
-    axes = [axis for site in sites for axis in groups[site]]
-    x = points.T[axes].view(len(sites), len(axes) // len(sites), len(points)).mT.flatten(0, 1)
-    return basis(x).unflatten(0, (len(sites), len(points)))
-
-
-def _of_products(train: Train, points: Tensor, bases: Sequence[Basis], groups: Groups) -> Tensor:
-    """Factors commute, so all the sites with the same basis and core go together."""
-    alike: dict[tuple[Basis, int], list[int]] = {}
-    for site, (basis, core) in enumerate(zip(bases, train.cores, strict=True)):
-        alike.setdefault((basis, id(core)), []).append(site)
-    signs, logs = points.new_ones(()), train.log_weights.to(points.dtype)
-    for (basis, _), sites in alike.items():
-        core = train.cores[sites[0]].flatten(1).to(points.dtype)
-        step = max(1, 4 * _BATCH // (len(points) * core.shape[1]))
-        for start in range(0, len(sites), step):
-            factors = _table(basis, points, groups, sites[start : start + step]) @ core.T
-            sizes = factors.detach().abs().clamp_(min=torch.finfo(factors.dtype).tiny ** 0.5)
-            signs, logs = signs * (factors / sizes).prod(0), logs + sizes.log().sum(0)
-    mantissa, log = log_sum(signs, logs)
-    return mantissa * log.exp()
+def _table(basis: Basis, points: Tensor, axes: np.ndarray) -> Tensor:
+    """The values ``(sites, N, n)`` of a basis that sites share, on their axes ``(sites, m)``."""
+    x = points.T[torch.from_numpy(axes.ravel())].view(*axes.shape, len(points)).mT.flatten(0, 1)
+    return basis(x).unflatten(0, (len(axes), len(points)))
 
 
 def _tables(
@@ -72,28 +56,63 @@ def _tables(
         for site in batch:
             sharing.setdefault(bases[site], []).append(site)
         for basis, sites in sharing.items():
-            tables.update(zip(sites, _table(basis, points, groups, sites).unbind(), strict=True))
+            table = _table(basis, points, np.array([groups[site] for site in sites], int))
+            tables.update(zip(sites, table.unbind(), strict=True))
         yield from (tables[site] for site in batch)
 
 
+class Evaluator:
+    """The function with ``bases[k]`` on the axes ``groups[k]`` at site ``k`` of a train."""
+
+    def __init__(self, train: Train, bases: Sequence[Basis], groups: Groups) -> None:
+        self.train, self.bases, self.groups = train, bases, groups
+
+    @cached_property
+    def _factors(self) -> list[tuple[Basis, Tensor, np.ndarray]] | None:
+        """Of a sum of products in which few factors differ: each with the axes that it is on."""
+        distinct = {id(core): core for core in self.train.cores}
+        products = all(core.shape[1] == core.shape[3] == 1 for core in distinct.values())
+        if not products or 4 * len(distinct) >= len(self.train.cores):
+            return None
+        alike: dict[tuple[Basis, int], list[Sequence[int]]] = {}
+        for basis, core, group in zip(self.bases, self.train.cores, self.groups, strict=True):
+            alike.setdefault((basis, id(core)), []).append(group)
+        return [(basis, distinct[key], np.array(axes, int)) for (basis, key), axes in alike.items()]
+
+    def __call__(self, points: Tensor) -> Tensor:
+        """The values ``(N,)``."""
+        train = self.train
+        if 0 < len(points) * train.terms < _FEW and self._factors:
+            return self._of_products(points)
+        results = []
+        for chunk in points.split(chunk_rows(train)):
+            state = chunk.new_ones(len(chunk), train.terms, 1)
+            logs = train.log_weights.to(chunk.dtype).expand(len(chunk), -1)
+            for site, values in enumerate(_tables(train, chunk, self.bases, self.groups)):
+                state = _step(state, values, train.cores[site].to(chunk.dtype))
+                if site % 4 == 3:
+                    state, log = normalized(state, keep=2)
+                    logs = logs + log
+            mantissa, log = log_sum(state[:, :, 0], logs)
+            results.append(mantissa * log.exp())
+        return torch.cat(results)
+
+    def _of_products(self, points: Tensor) -> Tensor:
+        """Factors commute, so all the sites with the same basis and core go together."""
+        signs, logs = points.new_ones(()), self.train.log_weights.to(points.dtype)
+        for basis, core, axes in self._factors or ():
+            core = core.flatten(1).to(points.dtype)
+            step = max(1, 4 * _BATCH // (len(points) * core.shape[1]))
+            for start in range(0, len(axes), step):
+                factors = _table(basis, points, axes[start : start + step]) @ core.T
+                sizes = factors.detach().abs().clamp_(min=torch.finfo(factors.dtype).tiny ** 0.5)
+                signs, logs = signs * (factors / sizes).prod(0), logs + sizes.log().sum(0)
+        mantissa, log = log_sum(signs, logs)
+        return mantissa * log.exp()
+
+
 def evaluate(train: Train, points: Tensor, bases: Sequence[Basis], groups: Groups) -> Tensor:
-    """Values ``(N,)`` of the function with ``bases[k]`` on the axes ``groups[k]`` at site ``k``."""
-    repeated = 4 * len(distinct := {id(core): core for core in train.cores}) < len(train.cores)
-    few = 0 < len(points) * train.terms < _FEW
-    if few and repeated and all(core.shape[1] == core.shape[3] == 1 for core in distinct.values()):
-        return _of_products(train, points, bases, groups)
-    results = []
-    for chunk in points.split(chunk_rows(train)):
-        state = chunk.new_ones(len(chunk), train.terms, 1)
-        logs = train.log_weights.to(chunk.dtype).expand(len(chunk), -1)
-        for site, values in enumerate(_tables(train, chunk, bases, groups)):
-            state = _step(state, values, train.cores[site].to(chunk.dtype))
-            if site % 4 == 3:
-                state, log = normalized(state, keep=2)
-                logs = logs + log
-        mantissa, log = log_sum(state[:, :, 0], logs)
-        results.append(mantissa * log.exp())
-    return torch.cat(results)
+    return Evaluator(train, bases, groups)(points)
 
 
 def on_fibres(train: Train, columns: Sequence[Tensor], bases: Sequence[Basis]) -> Tensor | None:

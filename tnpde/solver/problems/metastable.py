@@ -88,9 +88,11 @@ def path_integral(slopes: Sequence[sp.Expr], box: Box) -> sp.Expr | None:
         if (slope := slope.xreplace(middles)).count_ops() > 200:
             return None
         primitive = sp.integrate(slope, x, meijerg=False, risch=False, heurisch=False)
+        if primitive.has(sp.Integral):
+            return None
         parts.append(primitive - primitive.xreplace({x: middle}))
     total = sp.Add(*parts)
-    return None if total.has(sp.Integral, sp.I, sp.nan, sp.zoo) else total
+    return None if total.has(sp.I, sp.nan, sp.zoo) else total
 
 
 def _potential(equation: Equation) -> sp.Expr | None:

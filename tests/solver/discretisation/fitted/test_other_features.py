@@ -41,3 +41,9 @@ def test_groups_that_cannot_meet_the_boundary_are_refused():
         tn.solve(pde, 1, method=tn.Galerkin(tn.Neural(), groups=[[0, 1], [2, 3]]))
     with pytest.raises(ValueError, match="at most 3 axes"):
         tn.solve(pde, 1, method=tn.Galerkin(tn.Neural(), groups=[range(4)]))
+
+
+@pytest.mark.slow
+def test_a_frozen_layer_may_have_more_units_than_the_test_space_has_nodes():
+    problem, method = thin_layers(), tn.Galerkin(tn.Neural(trained=False))
+    assert true_error(tn.solve(problem.pde, problem.source, method=method), problem.exact) < 1e-6

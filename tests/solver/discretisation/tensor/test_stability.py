@@ -79,7 +79,7 @@ def test_a_resonance_within_the_range_of_a_parameter():
             tn.solve(pde, source, 1e-2)
 
 
-@pytest.mark.parametrize("hole", [2e-3, 2e-4])
+@pytest.mark.parametrize("hole", [2e-3, 2e-4, 1e-4, 1e-5])
 def test_the_layer_at_a_small_insulated_hole(hole):
     ring = tn.Box([(hole, 1), (0, 2 * np.pi)])
     terms = [(x**2, {x: 2}), (x, {x: 1}), (1, {y: 2})]

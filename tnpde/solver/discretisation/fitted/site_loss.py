@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -43,6 +44,8 @@ class SiteLoss:
         Where the features vanish.
     tol : float
         The L2 error to aim for.
+    pieces : int
+        Into how many equal ones a single axis is cut, for more nodes.
 
     Attributes
     ----------
@@ -57,14 +60,16 @@ class SiteLoss:
         stiffnesses: Sequence[Stiffness | None],
         faces: Sequence[Face],
         tol: float,
+        pieces: int = 1,
     ) -> None:
+        self._again = partial(SiteLoss, partitions, columns, stiffnesses, faces, tol)
         self.dim, self.faces, self.tol = len(partitions), tuple(faces), tol
         self.law = partitions[0].law
         vectors, values = left_singular(columns.cpu())
         keep = rank_within(values**2, (tol / 10) ** 2)
         block = (vectors[:, :keep] * values[:keep]).view(*(part.size for part in partitions), keep)
 
-        finer = [_oversampled(part, self.dim, tol) for part in partitions]
+        finer = [_oversampled(part, self.dim, tol, pieces) for part in partitions]
         self.nodes, weights = gauss_rule(*finer)
         gaps = np.meshgrid(*(np.gradient(part.rule[0]) for part in finer), indexing="ij")
         self.spacings = torch.from_numpy(np.stack(gaps, -1).reshape(-1, self.dim))
@@ -80,6 +85,10 @@ class SiteLoss:
         self._weights = torch.stack(rows).sqrt()[:, :, None]
         jets = [_sampled(block, partitions, finer, derivative) for derivative in self.derivatives]
         self.rows = self.weighted(torch.stack(jets))
+
+    def for_size(self, size: int) -> SiteLoss:
+        """The same loss on one axis, at enough nodes for so many features."""
+        return self._again(pieces=size // 10)
 
     def weighted(self, jet: Tensor) -> Tensor:
         """The rows of functions whose ``derivatives`` at the nodes are given."""
@@ -120,7 +129,7 @@ def _sampled(
     return block.flatten(0, -2)
 
 
-def _oversampled(part: Partition, dim: int, tol: float) -> Partition:
+def _oversampled(part: Partition, dim: int, tol: float, pieces: int) -> Partition:
     """More nodes than coefficients, closing in on the kinks, so that no unit hides between them.
 
     A group takes one fixed rule. A steep unit would cross it at an angle, and could then be
@@ -130,6 +139,7 @@ def _oversampled(part: Partition, dim: int, tol: float) -> Partition:
         return Partition(degrees=(43 if dim == 2 else 14,))
     steps = 4.0 ** -np.arange(2, min(13, math.ceil(-math.log(tol, 4))))
     near = (np.array(part.corners)[:, None] + np.r_[-steps, steps]).ravel()
+    near = np.r_[near, np.arange(1, pieces) / pieces]
     least = Partition(degrees=(0,) if len(part.degrees) > 4 else (48 // len(part.degrees),))
     finer = union(part, least, replace(Partition.at(near), corners=()))
     return finer.with_degrees(lambda degree: degree + degree // 2 + 10)

@@ -127,7 +127,12 @@ class FittedSpace:
         """The best of the features at growing sizes."""
         results: list[tuple[float, Features]] = []
         size = 8
-        while not results or (size < len(loss.nodes) and not self.deadline.passed):
+        while not (results and self.deadline.passed):
+            if results and size >= len(loss.nodes):
+                gaining = len(results) > 2 and results[-1][0] < results[-3][0] / 4
+                if not (gaining and loss.dim == 1 and size < MAX_FEATURES / 2):
+                    break
+                loss = loss.for_size(size)
             features = make(size)
             if not isinstance(features, Features) or features.dim != loss.dim:
                 raise TypeError(

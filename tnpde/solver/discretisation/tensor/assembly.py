@@ -1,6 +1,7 @@
 """Weak forms as trains of matrices."""
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -76,13 +77,14 @@ def assemble(
     return list(map(fill, cores, tests, trials))
 
 
-def _rule(axes: Sequence[Partition | int], like: Tensor) -> tuple[Tensor, Tensor]:
+@lru_cache(maxsize=64)
+def _rule(axes: tuple[Partition | int, ...], device: torch.device) -> tuple[Tensor, Tensor]:
     """The product of the Gauss rules of partitions, and of the single points of sides."""
     nodes, weights = gauss_rule(*(CONSTANT if isinstance(axis, int) else axis for axis in axes))
     if sides := {k: float(axis) for k, axis in enumerate(axes) if isinstance(axis, int)}:
         nodes = nodes.clone()
         nodes[:, list(sides)] = torch.from_numpy(np.array(list(sides.values())))
-    return nodes.to(like), weights.to(like)
+    return nodes.to(device), weights.to(device)
 
 
 def site_matrix(
@@ -106,7 +108,7 @@ def site_matrix(
             known[key] = compute()
         return known[key]
 
-    nodes, weights = kept(lambda: _rule(rule, like), rule)
+    nodes, weights = (part.to(like) for part in _rule(rule, like.device))
     of_test = tuple(factor.axis for factor in factors for _ in range(factor.test))
     of_trial = tuple(factor.axis for factor in factors for _ in range(factor.trial))
     left = kept(lambda: test.jet(nodes, [of_test])[0], id(test), of_test, rule)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+from scipy.special import exprel
 
 from tnpde.core.functions.separated import Separated
 from tnpde.core.limits import MAX_FEATURES, AccuracyError
@@ -77,8 +78,11 @@ def _wavenumber(form: AxisForm, depth: float) -> float:
     """Twice the WKB phase across an axis, or its largest local wavenumber if that is less, where
     the potential of all the axes is ``depth`` below zero at its lowest."""
     diffusion, potential = form.potential
-    local = np.sqrt((depth + potential.min() - potential).clip(min=0) / diffusion)
-    return float(min(local.max(), 2 * local @ np.gradient(form.nodes)))
+    heights, roots = np.sqrt((depth + potential.min() - potential).clip(min=0)), np.sqrt(diffusion)
+    # The logarithmic mean integrates 1 / √a exactly where the diffusion vanishes like x².
+    means = roots[:-1] * exprel(np.diff(np.log(roots)))
+    twice = ((heights[:-1] + heights[1:]) / means) @ np.diff(form.nodes)
+    return float(min((heights / roots).max(), twice))
 
 
 def _with_waves(space: HpSpace, wavenumber: float) -> HpSpace:

@@ -215,7 +215,7 @@ class Levels:
         start: Function | None,
         tol: float,
         context: Context,
-        shortfall: Callable[[Function], float] = lambda function: 0.0,
+        shortfall: Callable[[Function, float], float] = lambda function, error: 0.0,
     ) -> Comparison:
         """By the alternating solver, to the algebraic tolerance ``tol``. The coarse level starts
         from the fine one's solution. It is spared if that shows a ``shortfall`` of the coarse
@@ -237,7 +237,7 @@ class Levels:
         if (
             not (fine.failure or linear.skew)
             and (linear.contrast or 1) < MILD
-            and (missed := shortfall(richer))
+            and (missed := shortfall(richer, error))
         ):
             return result._replace(difference=missed)
         guess = self.coarse.guess(richer.separated)

@@ -238,12 +238,13 @@ class LinearSolve:
         tried, self._factorising = self._factorising, True
         return not tried and self.direct is not None
 
-    def _shortfall(self, richer: Function) -> float:
-        """What the spaces miss of a solution in the enriched ones, if that alone rules them out."""
+    def _shortfall(self, richer: Function, error: float) -> float:
+        """What the spaces miss of a solution in the enriched ones, if that or its algebraic error
+        already rules it out."""
         if self._compared_once:
             return 0.0
         missed = self.problem.hierarchy.indicator(self.spaces, richer)
-        self._compared_once = SAFETY * missed <= self.tol
+        self._compared_once = max(SAFETY * missed, error) <= self.tol
         return 0.0 if self._compared_once else missed
 
     def _estimate(self, compared: Comparison, stable: Stability) -> tuple[Estimate, Sensitivity]:

@@ -30,7 +30,7 @@ class SweepSchedule:
 
     def __init__(self, budget: Budget, start: Function | None, form: WeakForm) -> None:
         self.budget, self.final = budget, budget.algebraic
-        first, self.lead = (2e-3, 50) if form.high_rank else (1e-4, 300)
+        first, self.lead = (2e-3, 50) if form.high_rank else (4e-4, 300)
         if start is not None and start.error_estimate:
             first = min(first, start.error_estimate / self.lead)
         # On two axes the sweeps cost less than the bases, at any tolerance.
