@@ -215,7 +215,8 @@ class FourierSpace:
 
     def refined(self, vectors: Tensor, tol: float) -> NestedSpace:
         count = self.enriched().count + self.count // 3
-        return replace(self, count=count) if count <= _MAX_MODES else self.fallback
+        nearly = self.projection_error(vectors) < 300 * tol  # elements would have to start again
+        return replace(self, count=count) if count <= _MAX_MODES * (1 + nearly) else self.fallback
 
 
 @dataclass(frozen=True)

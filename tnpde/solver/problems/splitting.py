@@ -1,7 +1,7 @@
 """The sum of one-axis operators that is nearest to a weak form."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
@@ -10,7 +10,9 @@ import numpy as np
 import torch
 
 from tnpde.core.functions.separated import Separated, add
+from tnpde.core.spaces.laws import quantiles
 from tnpde.core.spaces.partition import Partition
+from tnpde.core.spaces.search import scatter
 from tnpde.core.tensors.train import Train
 from tnpde.solver.problems.weak_form import (
     Factor,
@@ -159,6 +161,18 @@ def split(
         )
         for k, axis_form in enumerate(axes)
     ]
+
+
+def undershoot(form: WeakForm, axes: Sequence[AxisForm]) -> float:
+    """About how far the sum of the axes' reactions falls below the least of the whole one. That of
+    a positive peak is negative in the corners."""
+    box, rng = form.box, np.random.default_rng(0)
+    points = torch.from_numpy(quantiles(box.laws, scatter(rng, 400, box.dim).clip(1e-6, 1 - 1e-6)))
+    reaction = points.new_zeros(len(points))
+    for weight, c, (factor, *mixed) in form.terms:
+        if not mixed and factor == Factor(factor.axis):
+            reaction += weight * (1.0 if c is None else c(points[:, list(c.axes)]))
+    return float(reaction.min()) - sum(axis.extremes(0, 0)[0] for axis in axes)
 
 
 def _key(term: WeakTerm | None) -> Hashable:

@@ -12,9 +12,12 @@ from benchmarks.catalogue import demanding
 from benchmarks.catalogue.references import true_error
 from benchmarks.catalogue.solvers import distance
 from tnpde.core.context import Context
+from tnpde.core.fields.cross import Request
+from tnpde.core.fields.field import as_field
 from tnpde.core.spaces.hp import HpSpace
 from tnpde.core.spaces.partition import Partition
 from tnpde.core.tensors.rounding import factored
+from tnpde.solver.discretisation.tensor.banded import BandedSystem
 from tnpde.solver.discretisation.tensor.direct import banded
 from tnpde.solver.discretisation.tensor.sweeps import solve_free
 from tnpde.solver.discretisation.tensor.tensor_product import TensorProduct
@@ -100,3 +103,13 @@ def test_many_states_of_a_coupled_potential():
     assert values.numpy() == pytest.approx(levels[:6], rel=1e-7)
     ground = 3**0.125 / np.pi**0.5 * sp.exp(-((x - y) ** 2 + 3**0.5 * (x + y) ** 2) / 4)
     assert true_error(functions[0], ground) < 1e-4
+
+
+def test_a_periodic_square_of_one_element_whose_only_hat_is_the_constant():
+    box = tn.Box([(0, 1)] * 2)
+    problem = TensorProduct(tn.PDE(box, bc=tn.Periodic()).equation, 1e-8, Context())
+    system = BandedSystem(problem.form, [Partition(degrees=(20,))] * 2, anchor=1.0)
+    wave = as_field(sp.cos(2 * sp.pi * box.x[0]), box, "source").separated(Request())
+    weights, _ = system.solve(system.load(wave, 0.0), 1e-10)
+    exact = system.projected(wave) / (2 * np.pi) ** 2
+    assert system.coefficients(weights) == pytest.approx(exact, abs=1e-10)

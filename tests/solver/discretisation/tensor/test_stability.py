@@ -10,6 +10,8 @@ from scipy.special import erfi
 
 import tnpde as tn
 from benchmarks.catalogue.references import true_error
+from tnpde.core.context import Context
+from tnpde.solver.discretisation.tensor.tensor_product import TensorProduct
 
 LINE, SQUARE = tn.Box([(0, 1)]), tn.Box([(0, 1)] * 2)
 x, y = SQUARE.x
@@ -88,6 +90,17 @@ def test_the_layer_at_a_small_insulated_hole(hole):
     assert true_error(tn.solve(pde, 0), exact) < 1e-6
 
 
+def test_that_layer_in_a_system_of_equations():
+    ring = tn.Box([(hole := 5e-5, 1), (0, 2 * np.pi)])
+    u, v = ring.unknown("u"), ring.unknown("v")
+    laws = [x**2 * w.diff(x, 2) + x * w.diff(x) + w.diff(y, 2) for w in (u, v)]
+    inner, outer = [u.diff(x), v.diff(x)], [u - sp.cos(y), v - u]
+    conditions = tuple(sp.And(*(sp.Eq(law, 0) for law in face)) for face in (inner, outer))
+    pde = tn.PDE.from_equations(ring, laws, bc=[conditions, tn.Periodic()])
+    exact = (x + hole**2 / x) * sp.cos(y) / (1 + hole**2)
+    assert true_error(tn.solve(pde, tol=1e-7)[u], exact) < 1e-7
+
+
 @pytest.mark.parametrize("contrast", [1e4, 1e8, 1e12, 1e16])
 def test_a_stiff_inclusion_is_right_or_blames_rounding(contrast):
     diffusion = sp.Piecewise((contrast, (x > 0.2) & (x < 0.5)), (1, True))
@@ -126,3 +139,11 @@ def test_sweeps_go_on_for_the_condition_of_a_committor(coupled):
     exact = scipy.integrate.cumulative_simpson(resistance, x=s, initial=0)
     found = tn.solve(pde, 0, tol=1e-3)(np.c_[s, s[::-1]]).numpy()
     assert np.linalg.norm(found - exact / exact[-1]) < 1e-3 * np.linalg.norm(found)
+
+
+def test_a_positive_peak_of_reaction_has_a_positive_preconditioner():
+    box = tn.Box([(0, 1)] * 3)
+    pde = tn.PDE(box, reaction=1e5 * sp.exp(-30 * sum((s - 0.5) ** 2 for s in box.x)))
+    problem = TensorProduct(pde.equation, 1e-4, Context())
+    system = problem.hierarchy.system(problem.spaces)
+    assert system.spectrum.lowest < 0 < sum(p.values.min() for p in system.preconditioner)

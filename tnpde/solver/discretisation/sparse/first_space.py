@@ -33,6 +33,7 @@ from tnpde.solver.problems.point_masses import placed
 from tnpde.solver.problems.residual import Integrand, Residual
 
 _MAX_DEGREES = {False: (40, 20, 24), True: (40, 10, 6)}  # by dimension; a march factorises often
+_THIN = 0.003  # a layer that a first element may miss
 
 
 class Start(NamedTuple):
@@ -62,7 +63,10 @@ def first_space(equation: Equation, tol: float, context: Context) -> Start:
     for axis, x in (entry for part in residual.integrands for entry in part.place.held):
         points[axis].update([x] * (0 < x < 1))
     singular = [set(entries) for entries in points]
+    layers = np.ones((len(box.space), 2))
     for field, is_coefficient in _data(parts, equation).values():
+        if is_coefficient:
+            layers = np.minimum(layers, _layers(field, len(box.space)))
         function = field.separated(request)
         if function.error > 10 * tol:
             raise too_rough(field.name, function.error, context)
@@ -82,6 +86,8 @@ def first_space(equation: Equation, tol: float, context: Context) -> Start:
         interfaces = tuple(sorted(singular[axis])) if dim > 1 else ()
         space = HpSpace(Partition(degrees=(8 if dim < 3 else 5,)), interfaces)
         space = space.with_breaks(np.array(sorted(points[axis])), corners=True)
+        for side, width in enumerate(layers[axis]):
+            space = space.graded(side, width) if width < _THIN else space
         space = space.resolving(data[axis], tol) if data[axis] else space
         spaces.append(bounded(space, max_degree, axis in undamped))
     times = Partition()
@@ -90,6 +96,22 @@ def first_space(equation: Equation, tol: float, context: Context) -> Start:
     extra = 0.1 if residual.is_linear else 0.5
     settings = residual.periodic, extra, max_degree, context.focus, undamped
     return Start(HpProduct(Box.of(box.axes[:dim]), spaces, *settings), times)
+
+
+def _layers(coefficient: Field, dim: int) -> np.ndarray:
+    """For each axis and side, the distance from the face within which a coefficient that nearly
+    vanishes there grows fourfold. A flux is smooth, so the solution has a layer of that width."""
+    widths, distances = np.ones((dim, 2)), np.r_[0.0, 4.0 ** -np.arange(14, 1, -1)]
+    middle = np.full((len(distances), len(coefficient.axes)), 0.382)
+    for k, axis in enumerate(coefficient.axes):
+        for side in (0, 1) if axis < dim else ():
+            points = middle.copy()
+            points[:, k] = abs(side - distances)
+            sizes = abs(coefficient.sample(points, check=False))
+            # One that does vanish there has grown at once, and needs no boundary condition.
+            if (grown := np.argmax(sizes > 4 * sizes[0])) > 1 and sizes[0] > 1e-13 * sizes.max():
+                widths[axis, side] = distances[grown]
+    return widths
 
 
 def _data(parts: list[Integrand], equation: Equation) -> dict[object, tuple[Field, bool]]:

@@ -171,7 +171,8 @@ class BandedSystem:
             )
             for t in self._terms
         ]
-        scales = np.sum(sizes, 0)[self.free] ** -0.5
+        # The hat of a periodic axis of one element is the constant, which only the anchor holds.
+        scales = (np.sum(sizes, 0) + self.anchor * self._mean**2)[self.free] ** -0.5
         matrix = matrix.tocsc(copy=True)
         matrix.data *= scales[matrix.indices] * np.repeat(scales, np.diff(matrix.indptr))
         if self.anchor:

@@ -35,11 +35,11 @@ def first_space(form: WeakForm, axis_form: AxisForm, axis: int, depth: float) ->
     diffusion = max(diffusion, 1e-300)
     if largest > _ELEMENT_CONTRAST * diffusion:
         elements = _of_bounded_contrast(elements, axis_form)
-    backward, forward = axis_form.extremes(trial=1, test=0)
-    periodic = axis in form.boundary.periodic
-    for side, speed in enumerate((-backward, forward)):
-        if speed > 20 * diffusion and not periodic:
-            elements = elements.graded(side, 8 * diffusion / speed)
+    drift, local = (axis_form.coefficient(1, test, axis_form.nodes) for test in (0, 1))
+    peclet, periodic = drift / local.clip(min=diffusion), axis in form.boundary.periodic
+    for side, steepest in enumerate((-peclet.min(), peclet.max())):
+        if steepest > 20 and not periodic:
+            elements = elements.graded(side, 8 / steepest)
     space: NestedSpace = FourierSpace(4, elements) if periodic else elements
     if depth > 0 and (wavenumber := _wavenumber(axis_form, depth)) > 6:
         limit = MAX_UNKNOWNS[0] if form.box.dim == 1 else MAX_FEATURES

@@ -1,19 +1,21 @@
 """The terms of a semilinear equation at an iterate, in separated form."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 import sympy as sp
 import torch
 from sympy.logic.boolalg import Boolean
+from torch import Tensor
 
 from tnpde.core.fields.cross import Request, cross
 from tnpde.core.fields.field import Expression, Field, Stored, separated_source
 from tnpde.core.functions.separated import Separated, add, multiply
 from tnpde.core.spaces.box import Box
 from tnpde.core.spaces.partition import union
+from tnpde.core.tensors.evaluation import on_fibres
 from tnpde.solver.problems.nonlinearity import Nonlinearity, U
 
 _MAX_DEGREE = 8
@@ -57,11 +59,21 @@ def composed(expr: sp.Expr, u: Separated, box: Box, request: Request) -> Separat
     axes = tuple(sorted({*u.axes, *(box.axis(symbol) for symbol in expr.free_symbols - {U})}))
     whole = u.over(axes)
 
+    def at(unit: Sequence[np.ndarray], values: Tensor) -> np.ndarray:
+        lines = dict(zip(axes, unit, strict=True))
+        coordinates = (
+            box.from_unit(lines[k][..., None], [k])[..., 0] if k in lines else np.zeros(())
+            for k in range(box.dim)
+        )
+        size = math.exp(min(u.log_norm, 700))
+        return Nonlinearity(expr).at(box, coordinates, values.numpy(), size)
+
     def sample(unit: np.ndarray) -> np.ndarray:
-        points = np.zeros((len(unit), box.dim))
-        points[:, axes] = box.from_unit(unit, axes)
-        values = whole(torch.from_numpy(np.array(unit))).numpy()
-        return Nonlinearity(expr).at(box, points.T, values, math.exp(min(u.log_norm, 700)))
+        return at(list(unit.T), whole(torch.from_numpy(np.array(unit))))
+
+    def on_grid(unit: list[np.ndarray]) -> np.ndarray:
+        values = on_fibres(whole.train, [torch.from_numpy(np.array(x)) for x in unit], whole.bases)
+        return np.array(np.nan) if values is None else at(unit, values)
 
     # The fibres start on elements that show the iterate and every field, and pass their peaks.
     parts, hints = [whole], [np.empty((0, len(axes)))]
@@ -75,7 +87,7 @@ def composed(expr: sp.Expr, u: Separated, box: Box, request: Request) -> Separat
         replace(union(*column).with_degrees(lambda degree: 0), law=box.laws[axis])
         for axis, *column in zip(axes, *(part.partitions for part in parts), strict=True)
     ]
-    return cross(sample, axes, starts, request, np.concatenate(hints))
+    return cross(sample, axes, starts, request, np.concatenate(hints), on_grid=on_grid)
 
 
 class Remainder(Stored):

@@ -26,7 +26,7 @@ from tnpde.solver.discretisation.tensor.assembly import Label, assemble, pattern
 from tnpde.solver.discretisation.tensor.banded import BandedSystem
 from tnpde.solver.discretisation.tensor.dissipation import Dissipation
 from tnpde.solver.discretisation.tensor.spectrum import Spectrum
-from tnpde.solver.problems.splitting import AxisForm, split
+from tnpde.solver.problems.splitting import AxisForm, split, undershoot
 from tnpde.solver.problems.traces import Trace
 from tnpde.solver.problems.weak_form import MEAN, Factor, WeakForm, WeakTerm
 
@@ -48,6 +48,10 @@ class Layout:
         form = self.form
         steep = form.contrast > _STEEP and not (form.separable or form.box.random)
         return split(form, geometric=True) if steep and form.box.dim <= _FITTED_DIM else None
+
+    @cached_property
+    def undershoot(self) -> float:
+        return undershoot(self.form, self.axes)
 
     @cached_property
     def dissipation(self) -> Dissipation:
@@ -109,6 +113,11 @@ class System:
         """The pencils whose Kronecker sum is nearest to the operator in ratio."""
         axes = self.layout.fitted_axes
         pencils = self.pencils if axes is None else self._pencils(axes)
+        lowest, spacing = self.spectrum.lowest, self.spectrum.spacing
+        if lowest < 0 and not self.form.separable and self.layout.undershoot > -0.7 * lowest:
+            # The negative eigenvalues are the splitting's own, and would only be false resonances.
+            rise = (spacing / 3 - lowest) / len(pencils)
+            pencils = shared(lambda pencil: pencil.raised(0 * pencil.values + rise), pencils)
         return self.layout.dissipation.added_to(pencils, self.groups)
 
     def _pencils(self, axes: Sequence[AxisForm]) -> list[Pencil]:
