@@ -40,6 +40,8 @@ SEEDS = {
     "barrier": [0, 1],
     "turning-point": [0, 1],
     "degenerate": [0, 1],
+    "drift": [0, 10],
+    "drift-time": [5],
     "local-space": [0, 1],
     "local-time": [1],
     "high-torsion": [0, 1],

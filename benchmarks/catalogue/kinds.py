@@ -8,6 +8,7 @@ import numpy as np
 from benchmarks.catalogue import generated
 from benchmarks.catalogue import generated_contrasts as contrasts
 from benchmarks.catalogue import generated_diffusions as diffusions
+from benchmarks.catalogue import generated_drifts as drifts
 from benchmarks.catalogue import generated_equations as equations
 from benchmarks.catalogue import generated_fits as fits
 from benchmarks.catalogue import generated_goals as goals
@@ -46,6 +47,8 @@ GENERATORS = {
     "barrier": (contrasts.barrier, 45),
     "turning-point": (contrasts.turning_point, 30),
     "degenerate": (contrasts.degenerate, 35),
+    "drift": (drifts.enclosed, 24),
+    "drift-time": (drifts.carried, 24),
     "local-space": (local.in_space, 50),
     "local-time": (local.in_time, 30),
     "high-torsion": (high.torsion, 35),

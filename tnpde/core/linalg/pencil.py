@@ -131,7 +131,7 @@ class Pencil:
     @cached_property
     def eigen(self) -> Similar | None:
         """Nearly the eigenvalues of ``rotated``, if their vectors are well conditioned. Those of a
-        strong drift are not, but a little noise on the diffusion mends that (Davies, 2007)."""
+        strong drift are not, but a little noise on the diffusion mends that."""
         roots, size = (self.values + self.shift).sqrt(), len(self.values)
         noise = roots.new_tensor(np.random.default_rng(0).standard_normal((size, size)) / size**0.5)
         for level in (0.0, _NOISE):
