@@ -141,3 +141,10 @@ def test_a_train_of_short_pulses_keeps_its_mass(width):
     line = tn.Box([(0, 1)])
     pulses = sp.Piecewise((1 / width, sp.Mod(line.x[0] + 0.05, 0.2) < width), (0, True))
     assert tn.fit(pulses, line).integral().item() == pytest.approx(5, rel=1e-6)
+
+
+def test_a_coefficient_of_twenty_periods_is_not_taken_for_noise():
+    box = tn.Box([(0, 1)] * 2)
+    cell = 1 / (2 + 1.8 * sp.sin(40 * sp.pi * box.x[0]) * sp.sin(40 * sp.pi * box.x[1]))
+    found, points = as_field(cell, box, "diffusion").separated(Request(1e-7)), box.sample(500)
+    assert np.allclose(found(points), sp.lambdify(box.x, cell)(*points.numpy().T), rtol=1e-5)

@@ -108,3 +108,17 @@ def test_a_preconditioner_diagonalises_a_drift_whose_own_eigenvectors_are_useles
     for exact, error in ((True, 1e-8), (False, 0.2)):
         found = KroneckerInverse((pencil,) * 3, 0.0, True, exact)(image)
         assert (found - x).norm() < error * x.norm()
+
+
+def test_float32_is_given_up_where_a_user_has_made_it_coarser():
+    def dtype():
+        return ModalSystem(*flow((4, 5, 6), {}), 1e-2).sums.dtype
+
+    with torch.autocast("cpu"):
+        assert dtype() == torch.float64
+    torch.set_float32_matmul_precision("medium")
+    try:
+        assert dtype() == torch.float64
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert dtype() == torch.float32

@@ -106,7 +106,10 @@ def cross(
             if best is None:
                 raise OutOfTime(f"A field could not be approximated: {failure.cause}.") from None
             break
-        crowded = max(part.size for part in partitions) > _MAX_SIZE
+        # An oscillation needs many elements too, but no narrow ones, and more fibres then help.
+        crowded = any(
+            p.size > _MAX_SIZE and (sweep > 1 or p.widths.min() < 1e-4) for p in partitions
+        )
         cores = cores if way == 1 else [core.transpose(0, 2) for core in cores[::-1]]
         guess = Separated(axes, tuple(partitions[::way]), Train.of(cores, log_scale))
         guess = guess.rounded(inner_tol)

@@ -27,6 +27,13 @@ _PROBED = 6  # modes of each leg, among which a drift is looked for
 _SINGLE = 1e-4  # the reduction of a residual that float32 can give
 
 
+def _float32_is_whole() -> bool:
+    """Whether its products keep all their digits. A user may have traded them for speed."""
+    products = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    reduced = any(backend.fp32_precision not in ("none", "ieee") for backend in products)
+    return not (reduced or any(map(torch.is_autocast_enabled, ("cpu", "cuda"))))
+
+
 class ModalSystem:
     """A local system in the eigenvectors of its pencils, lowest first. There the Kronecker sum is
     diagonal, and the operator so well scaled that float32 serves for a few digits."""
@@ -37,7 +44,7 @@ class ModalSystem:
         a, b, c = values
         sums = floored(a[:, None, None] + b[:, None] + c, inverse.floor)
         single = reduction >= _SINGLE and 1e-12 < float(sums.abs().max()) < 1e16
-        dtype = torch.float32 if single else sums.dtype
+        dtype = torch.float32 if single and _float32_is_whole() else sums.dtype
         self.system = system.turned(self.bases, inverse.pencils[1].mass is None, dtype)
         self.sums, self.values = sums.to(dtype), [part.to(dtype) for part in values]
         self._parts = self.system.parts(len(b))
