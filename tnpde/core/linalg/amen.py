@@ -28,7 +28,7 @@ from tnpde.core.limits import MAX_BYTES, AccuracyError, Stalled
 from tnpde.core.linalg.environments import Environments, ResidualTerm, in_basis
 from tnpde.core.linalg.kronecker import KroneckerInverse
 from tnpde.core.linalg.local import LocalSystem
-from tnpde.core.linalg.modal import LocalSolver
+from tnpde.core.linalg.modal import SMALL, LocalSolver
 from tnpde.core.linalg.pencil import Pencil
 from tnpde.core.linalg.truncation import beside, count_within, importance, unfolded
 from tnpde.core.tensors.mpo import IDENTITY, MPO, SparseCore, projected
@@ -37,6 +37,7 @@ from tnpde.core.tensors.train import Train, on_mode
 
 _SMALL_CORE = 1500  # entries, below which a Tucker factor costs more calls than it saves work
 _MAX_SWEEPS = 60
+_HURRIED = 18  # steps of GMRES for each factor of e, past which an impatient solve gives up
 MILD = 30.0  # a contrast below which it is known well, and the local solves keep no digits to spare
 _TAIL = 1.5  # all that truncation costs, over the part that a widened bond has shown
 
@@ -66,7 +67,7 @@ class LinearSystem:
         tuple[MPO, Train]
     ] = ()  # further parts of the right side, not multiplied out
     long_waves: bool = False  # whether terms of lower order may outweigh the diffusion on those
-    impatient: bool = False  # whether to raise ``TooSlow`` if a local solve does not converge
+    impatient: bool = False  # whether to raise ``TooSlow`` if a local solve takes long
 
 
 class Outcome(NamedTuple):
@@ -258,10 +259,13 @@ class AMEn:
             if self.equations.long_waves:
                 place = len(self.pencils) - 1 - k if self.mirrored else k
                 update, left = self._local.solve(place, system, inverse, residual, *aims)
+            elif self.equations.impatient and core.numel() > SMALL:
+                steps = int(-_HURRIED * math.log(reduction))
+                update, left = system.iterated(residual, inverse, reduction, floor, steps, deadline)
+                if left and not deadline.passed:
+                    raise TooSlow
             else:
                 update, left = system.solve(residual, inverse, *aims)
-            if left and self.equations.impatient and not deadline.passed:
-                raise TooSlow
         core = core + update
         step, size = torch.stack([update.norm(), core.norm()]).tolist()
         return core, (step + left) / (size or 1.0)
@@ -396,11 +400,12 @@ def solve(
             if affordable[bond - 1] < max_ranks[bond - 1]:
                 limit = f"the memory limit at rank {limits[bond - 1]}"
             return Outcome(train, error, AccuracyError(f"Bond {bond} reached {limit}."))
-        if slow and change < 1e3 * working and strictness > 0.01 and working > 1e-13:
+        stricter = strictness > 0.01 and working > 1e-13
+        if stricter and slow and change < 1e3 * working:
             # Near a singular operator, each truncation comes back magnified.
             strictness, convergence = strictness / 10, Convergence(change)
-        elif 0.7 * before < change < 5 * working and strictness > 0.01 and working > 1e-13:
-            strictness /= 3
+        elif stricter and equations.long_waves and 0.7 * before < change < 5 * working:
+            strictness /= 3  # under a strong drift it always does, by a little
         elif convergence.stalled():
             break
     return Outcome(train, error, Stalled("The sweeps stopped converging."))

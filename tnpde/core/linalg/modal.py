@@ -19,7 +19,7 @@ from tnpde.core.linalg.kronecker import KroneckerInverse, floored
 from tnpde.core.linalg.local import LocalSystem, factorised, gmres, kronecker_matrix
 from tnpde.core.linalg.pencil import Pencil, transformed
 
-_SMALL = 1000  # unknowns, whose dense solve costs no more than a coarse space
+SMALL = 1000  # unknowns, whose dense solve costs no more than a coarse space
 _COARSE_WORK = 20  # products with the operator, that the coarse space may cost to factorise
 _DAMPING = 3.0  # of the diffusion beside a coarse space, which cannot resolve the drift's layers
 _MAX_BLOCK = 3000  # unknowns of a plane
@@ -144,7 +144,7 @@ class LocalSolver:
         digits = math.log(1 / reduction)
         # The drift that the Kronecker sum holds would be lost, and then cost steps too.
         patience = digits * (4 + 0.15 * inverse.skewness)
-        if residual.numel() <= _SMALL or patience >= most:
+        if residual.numel() <= SMALL or patience >= most:
             return system.solve(residual, inverse, *aims, deadline)
         if site not in self._modal:
             update, left = system.iterated(residual, inverse, *aims, int(patience), deadline)
