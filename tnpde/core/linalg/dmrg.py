@@ -21,7 +21,7 @@ from tnpde.core.linalg.local import LocalSystem, joined
 from tnpde.core.linalg.pencil import Pencil
 from tnpde.core.tensors.mpo import MPO
 
-_SUBSPACE, _REDUCTION, _UNDER = 16, 8, 3
+_SUBSPACE, _REDUCTION, _UNDER = 16, 5, 2
 _DIRECT = 2000  # entries of a core whose matrix may be factorised
 
 _TYPICAL = 12.0  # gaps: about the energy of what truncation leaves out
@@ -41,7 +41,7 @@ class DMRG(AMEn):
     """The equations' ``volume`` are the known vectors, ``contrast`` is the penalty on them, and
     ``floor`` about the gap of the spectrum. The residual is ``λ x - A x - penalty · Σ v vᵀ x``."""
 
-    fewest = 36  # a smaller basis is local already, and a factor would only delay its tail
+    fewest = 24  # a smaller basis is local already, and a factor would only delay its tail
 
     @property
     def unit(self) -> float | None:
@@ -172,7 +172,7 @@ def _davidson(
     tol: float,
     unit: float | None = None,
 ) -> Pair:
-    """Davidson's method, until the correction has fallen by a fixed factor or to a third of
+    """Davidson's method, until the correction has fallen by a fixed factor or to half of
     ``tol``. Sizes are in L2, or in the energy norm with this ``unit``."""
     count, first = min(_SUBSPACE, len(start)), None
     basis, images = (start.new_empty(count, len(start)) for _ in range(2))
