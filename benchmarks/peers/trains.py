@@ -131,7 +131,7 @@ JOBS = {  # the problem, our tolerances, and the peer's degrees and levels, and 
     ),
     "coupled torsion, d = 10": (
         coupled_torsion,
-        (1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 5e-6),
+        (1e-3, 3e-4, 1e-4, 1e-5, 3e-6),
         [(20, 0), (24, 0), (32, 0), (48, 0), (8, 2)],
         (3e-4, 1e-4, 1e-5),
     ),

@@ -8,7 +8,8 @@ from tnpde.core.context import Deadline
 from tnpde.core.linalg.block_jacobi import BlockJacobi
 from tnpde.core.linalg.kronecker import KroneckerInverse
 from tnpde.core.linalg.local import LocalSystem
-from tnpde.core.linalg.modal import LocalSolver, ModalSystem
+from tnpde.core.linalg.local_solver import LocalSolver
+from tnpde.core.linalg.modal import ModalSystem
 from tnpde.core.linalg.pencil import Pencil
 from tnpde.core.tensors.mpo import Block, SparseCore
 
@@ -87,7 +88,7 @@ def test_block_jacobi_inverts_a_system_that_is_diagonal_on_the_other_legs(legs):
 @pytest.mark.parametrize("reduction", [1e-3, 1e-9])
 @pytest.mark.parametrize("rotations", [{(0, 1): 3000.0}, {(0, 1): 400.0, (1, 2): 300.0}])
 def test_the_solver_agrees_with_a_dense_solve_in_any_units(rotations, reduction, scale):
-    shape, solver = (11, 12, 13), LocalSolver()
+    shape, solver = (11, 12, 13), LocalSolver(long_waves=True)
     system, inverse = flow(shape, rotations, scale)
     load = scale * noise(shape)
     exact = torch.linalg.solve(system.dense(shape[1]), load.flatten()).view(shape)

@@ -28,7 +28,7 @@ from tnpde.core.limits import MAX_BYTES, AccuracyError, Stalled
 from tnpde.core.linalg.environments import Environments, ResidualTerm, in_basis
 from tnpde.core.linalg.kronecker import KroneckerInverse
 from tnpde.core.linalg.local import LocalSystem
-from tnpde.core.linalg.modal import SMALL, LocalSolver
+from tnpde.core.linalg.local_solver import LocalSolver
 from tnpde.core.linalg.pencil import Pencil
 from tnpde.core.linalg.truncation import beside, count_within, importance, unfolded
 from tnpde.core.tensors.mpo import IDENTITY, MPO, SparseCore, projected
@@ -37,13 +37,8 @@ from tnpde.core.tensors.train import Train, on_mode
 
 _SMALL_CORE = 1500  # entries, below which a Tucker factor costs more calls than it saves work
 _MAX_SWEEPS = 60
-_HURRIED = 18  # steps of GMRES for each factor of e, past which an impatient solve gives up
 MILD = 30.0  # a contrast below which it is known well, and the local solves keep no digits to spare
 _TAIL = 1.5  # all that truncation costs, over the part that a widened bond has shown
-
-
-class TooSlow(Exception):
-    """The local systems are too hard, for a caller who can pose easier ones."""
 
 
 @dataclass(frozen=True)
@@ -98,7 +93,7 @@ class AMEn:
     def __init__(self, equations: LinearSystem, guess: Train, max_ranks: Sequence[int], seed: int):
         self.equations, self.pencils = equations, list(equations.pencils)
         self.max_ranks, self.rng = list(max_ranks), np.random.default_rng(seed)
-        self.mirrored, self._local = False, LocalSolver()
+        self.mirrored, self._local = False, LocalSolver(equations.long_waves, equations.impatient)
         self.capped: int | None = None  # a bond that the last sweep would have made wider
         self.discarded = 0.0  # the squared relative norm of what it truncated
         cores, self.log_scale = guess.plain()
@@ -255,17 +250,9 @@ class AMEn:
             reduction, share = (0.05, 0.3) if self.contrast < MILD else (0.01, 0.01)
             reduction = max(reduction / self.contrast, 1e-9)
             floor = max(share * tol / self.contrast, 1e-16) * float(core.norm())
+            place = len(self.pencils) - 1 - k if self.mirrored else k
             aims = reduction, floor, deadline
-            if self.equations.long_waves:
-                place = len(self.pencils) - 1 - k if self.mirrored else k
-                update, left = self._local.solve(place, system, inverse, residual, *aims)
-            elif self.equations.impatient and core.numel() > SMALL:
-                steps = int(-_HURRIED * math.log(reduction))
-                update, left = system.iterated(residual, inverse, reduction, floor, steps, deadline)
-                if left and not deadline.passed:
-                    raise TooSlow
-            else:
-                update, left = system.solve(residual, inverse, *aims)
+            update, left = self._local.solve(place, system, inverse, residual, *aims)
         core = core + update
         step, size = torch.stack([update.norm(), core.norm()]).tolist()
         return core, (step + left) / (size or 1.0)

@@ -7,7 +7,7 @@ of the drift is worse than none: it puts eigenvalues on all sides of zero.
 """
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import torch
@@ -19,8 +19,7 @@ from tnpde.core.linalg.kronecker import KroneckerInverse, floored
 from tnpde.core.linalg.local import LocalSystem, factorised, gmres, kronecker_matrix
 from tnpde.core.linalg.pencil import Pencil, transformed
 
-SMALL = 1000  # unknowns, whose dense solve costs no more than a coarse space
-_COARSE_WORK = 20  # products with the operator, that the coarse space may cost to factorise
+COARSE_WORK = 20  # products with the operator, that the coarse space may cost to factorise
 _DAMPING = 3.0  # of the diffusion beside a coarse space, which cannot resolve the drift's layers
 _MAX_BLOCK = 3000  # unknowns of a plane
 _PROBED = 6  # modes of each leg, among which a drift is looked for
@@ -63,7 +62,7 @@ class ModalSystem:
     def two_level(self) -> Callable[[Tensor], Tensor]:
         """An inverse that holds the whole drift on the lowest modes, and none on the others."""
         rises = [(values - values[0]).tolist() for values in self.values]
-        counts, most = [0, 0, 0], (_COARSE_WORK * self.work) ** (1 / 3)
+        counts, most = [0, 0, 0], (COARSE_WORK * self.work) ** (1 / 3)
         modes = sorted((rise, j, leg) for leg in range(3) for j, rise in enumerate(rises[leg]))
         for *_, k in modes:
             if math.prod(n + (leg == k) for leg, n in enumerate(counts)) <= most:
@@ -118,52 +117,3 @@ class ModalSystem:
             deadline,
         )
         return transformed(inverse(roots * weights).to(load.dtype) * size, self.bases), left * unit
-
-
-class LocalSolver:
-    """Solves the systems of a train's sites. Each tries the Kronecker sum's inverse, a coarse space
-    and a plane in turn, and one gives way when it has cost as much as the next takes to build. The
-    next sweep starts with the one that served."""
-
-    def __init__(self) -> None:
-        self._modal: set[Hashable] = set()
-        self._planar: dict[Hashable, bool] = {}  # whether the plane served, once it was tried
-
-    def solve(
-        self,
-        site: Hashable,
-        system: LocalSystem,
-        inverse: KroneckerInverse,
-        residual: Tensor,
-        reduction: float,
-        floor: float,
-        deadline: Deadline,
-    ) -> tuple[Tensor, float]:
-        """As ``LocalSystem.solve``."""
-        aims, most = (reduction, floor), system.most_steps(residual.numel())
-        digits = math.log(1 / reduction)
-        # The drift that the Kronecker sum holds would be lost, and then cost steps too.
-        patience = digits * (4 + 0.15 * inverse.skewness)
-        if residual.numel() <= SMALL or patience >= most:
-            return system.solve(residual, inverse, *aims, deadline)
-        if site not in self._modal:
-            update, left = system.iterated(residual, inverse, *aims, int(patience), deadline)
-            if not left or deadline.passed:
-                return update, left
-            self._modal.add(site)
-        elif (update := inverse(residual)).norm() <= floor:
-            return update, 0.0
-        modal = ModalSystem(system, inverse, reduction)
-        plane = modal.on_plane() if self._planar.get(site, True) else None
-        if plane is not None:
-            steps = min(most, int(plane.work / modal.work))
-            if site not in self._planar and steps > _COARSE_WORK:
-                update, left = modal.solve(residual, modal.two_level, *aims, steps, deadline)
-                if not left or deadline.passed:
-                    return update, left
-            update, left = modal.solve(residual, plane, *aims, int(15 * digits), deadline)
-            self._planar[site] = not left
-            if not left or deadline.passed:
-                return update, left
-        update, left = modal.solve(residual, modal.two_level, *aims, most, deadline)
-        return system.finished(residual, update, left, deadline)

@@ -8,7 +8,6 @@ import sympy as sp
 import tnpde as tn
 from benchmarks.catalogue import demanding
 from benchmarks.catalogue.references import true_error
-from tnpde.core.linalg.local import LocalSystem
 from tnpde.solver.algorithms.time.marching import March
 
 PATIENT = tn.Galerkin(time_limit=600)
@@ -55,11 +54,7 @@ def test_a_hill_is_carried_round(dim, t_end, tol):
 
 def test_a_step_that_is_too_long_for_its_local_solves_is_split(monkeypatch):
     pde, initial, exact = demanding.rotating_hill(2)
-    monkeypatch.setattr(
-        LocalSystem, "finished", lambda self, residual, update, left, _: (update, left)
-    )
-    monkeypatch.setattr(LocalSystem, "most_steps", staticmethod(lambda size: 50))
     ends, step = [], March.step
     monkeypatch.setattr(March, "step", lambda *given: ends.append(given[2]) or step(*given))
-    assert true_error(tn.evolve(pde, initial, 2.0, tol=1e-3).at(2.0), exact(2.0)) < 1e-3
-    assert ends[1] < ends[0] == 2.0
+    assert true_error(tn.evolve(pde, initial, 4.0, tol=1e-3).at(4.0), exact(4.0)) < 1e-3
+    assert ends[1] < ends[0] == 4.0

@@ -10,7 +10,7 @@ from tnpde.core.context import Context
 from tnpde.core.functions.function import Function
 from tnpde.core.functions.separated import Separated
 from tnpde.core.limits import MIN_TOLERANCE, AccuracyError
-from tnpde.core.linalg.amen import TooSlow
+from tnpde.core.linalg.local_solver import TooSlow
 from tnpde.solver.algorithms.newton import Diverged, Newton
 from tnpde.solver.algorithms.time.lost_waves import log_lost
 from tnpde.solver.discretisation.protocol import ROUGH
